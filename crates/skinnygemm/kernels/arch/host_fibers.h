@@ -1,0 +1,182 @@
+// Runs a grid on one CPU thread: a cluster at a time, with one fiber per GPU thread.
+#pragma once
+
+#include <setjmp.h>
+#include <stdlib.h>
+#include <string.h>
+#include <ucontext.h>
+
+namespace sg::host {
+
+// Mirrors `gpu::host::Grid`.
+struct Grid {
+  u32 blocks_x, blocks_y, threads, cluster, shared_bytes, stack_bytes;
+  u8* stacks;
+  bool (*is_constant)(const u8* p, u64 bytes);
+  const char* fault;
+};
+
+struct Barrier {
+  u32 arrived, phase;
+};
+
+struct Copy {
+  u8* to;
+  Vector data;
+  u32 batch;
+};
+
+constexpr u32 kMostCopies = 512;
+
+struct Warp {
+  Barrier barrier;
+  // What the lanes hand to a collective instruction, and get back.
+  Vector a[kLanes];
+  u32 b[kLanes][2];
+  float c[kLanes][4];
+  const u8* rows[kLanes];
+};
+
+struct Block {
+  Barrier barrier;
+  u8* shared;
+  Warp warps[32];
+};
+
+struct Fiber {
+  jmp_buf resume;
+  Block* block;
+  u32 thread, block_x, block_y;
+  bool done, awaited;
+  const Barrier* blocked_on;
+  u32 blocked_phase, cluster_phase;
+  u32 batch, copies;
+  Copy* pending;
+};
+
+struct State {
+  Grid* grid;
+  void (*kernel)(const void*);
+  const void* args;
+  jmp_buf scheduler;
+  Fiber* current;
+  Block* blocks;
+  Barrier cluster_barrier;
+};
+
+static thread_local State* state;
+
+inline Fiber& self() { return *state->current; }
+
+// Ends the launch with an error.
+[[noreturn]] inline void fault(const char* what) {
+  state->grid->fault = what;
+  _longjmp(state->scheduler, 1);
+}
+
+__attribute__((noinline)) inline void pause() {
+  if (!_setjmp(self().resume)) _longjmp(state->scheduler, 1);
+}
+
+inline void wait_past(const Barrier& barrier, u32 phase) {
+  if (barrier.phase != phase) return;
+  self().blocked_on = &barrier;
+  self().blocked_phase = phase;
+  pause();
+}
+
+// Returns true to the last of `members` to arrive.
+inline bool arrive(Barrier& barrier, u32 members) {
+  if (++barrier.arrived < members) return false;
+  barrier = {0, barrier.phase + 1};
+  return true;
+}
+
+// Waits for all members. The last to arrive runs `action` first.
+template <class Action>
+void meet(Barrier& barrier, u32 members, Action action) {
+  const u32 phase = barrier.phase;
+  if (arrive(barrier, members)) action();
+  else wait_past(barrier, phase);
+}
+
+// A fiber's life: it runs the kernel once for each cluster of the grid.
+inline void fiber_main() {
+  for (;;) {
+    pause();
+    state->kernel(state->args);
+    self().done = true;
+  }
+}
+
+__attribute__((noinline)) inline void create(Fiber& fiber, u8* stack) {
+  ucontext_t context;
+  getcontext(&context);
+  const u32 copy_bytes = kMostCopies * sizeof(Copy);
+  context.uc_stack = {stack + copy_bytes, 0, state->grid->stack_bytes - copy_bytes};
+  makecontext(&context, fiber_main, 0);
+  fiber.pending = reinterpret_cast<Copy*>(stack);
+  state->current = &fiber;
+  if (!_setjmp(state->scheduler)) setcontext(&context);
+}
+
+__attribute__((noinline)) inline void resume(Fiber& fiber) {
+  state->current = &fiber;
+  fiber.blocked_on = nullptr;
+  if (!_setjmp(state->scheduler)) _longjmp(fiber.resume, 1);
+}
+
+// Runs each warp as far as it can go before the next, so that a missing barrier gives a wrong result.
+inline void run_cluster(Fiber* fibers, u32 count) {
+  for (u32 finished = 0; finished < count;) {
+    bool progress = false;
+    for (Fiber* warp = fibers; warp < fibers + count; warp += kLanes) {
+      for (bool moved = true; moved;) {
+        moved = false;
+        for (Fiber* fiber = warp; fiber < warp + kLanes; fiber++) {
+          if (fiber->done || (fiber->blocked_on && fiber->blocked_on->phase == fiber->blocked_phase)) continue;
+          resume(*fiber);
+          if (state->grid->fault) return;
+          finished += fiber->done;
+          moved = progress = true;
+        }
+      }
+    }
+    if (!progress) {
+      state->grid->fault = "deadlock at a barrier";
+      return;
+    }
+  }
+}
+
+inline void run_grid(Grid* grid, void (*kernel)(const void*), const void* args) {
+  const u32 count = grid->cluster * grid->threads;
+  State launch = {grid, kernel, args};
+  state = &launch;
+  Fiber* fibers = static_cast<Fiber*>(calloc(count, sizeof(Fiber)));
+  launch.blocks = static_cast<Block*>(calloc(grid->cluster, sizeof(Block)));
+  const u32 shared_bytes = grid->shared_bytes / 128 * 128 + 128;
+  for (u32 b = 0; b < grid->cluster; b++) launch.blocks[b].shared = static_cast<u8*>(aligned_alloc(128, shared_bytes));
+  for (u32 i = 0; i < count; i++) create(fibers[i], grid->stacks + u64(i) * grid->stack_bytes);
+
+  for (u64 first = 0; first < u64(grid->blocks_x) * grid->blocks_y && !grid->fault; first += grid->cluster) {
+    // Shared memory starts as NaN.
+    for (u32 b = 0; b < grid->cluster; b++) memset(launch.blocks[b].shared, 0xff, shared_bytes);
+    for (u32 i = 0; i < count; i++) {
+      Fiber& fiber = fibers[i];
+      fiber.block = launch.blocks + i / grid->threads;
+      fiber.thread = i % grid->threads;
+      fiber.block_x = first % grid->blocks_x + i / grid->threads;
+      fiber.block_y = first / grid->blocks_x;
+      fiber.done = fiber.awaited = false;
+      fiber.batch = fiber.copies = 0;
+    }
+    run_cluster(fibers, count);
+  }
+
+  for (u32 b = 0; b < grid->cluster; b++) free(launch.blocks[b].shared);
+  free(launch.blocks);
+  free(fibers);
+}
+
+}  // namespace sg::host

@@ -1,0 +1,226 @@
+// The primitives on NVIDIA GPUs from sm_80.
+#pragma once
+
+#define SG_DEVICE __device__ __forceinline__
+#define SG_UNROLL _Pragma("unroll")
+#define SG_NO_UNROLL _Pragma("unroll 1")
+
+// Defines the entry point. `blocks` caps registers so that this many blocks fit a multiprocessor.
+#define SG_ENTRY(function, Args, threads, blocks)                                                             \
+  extern "C" __global__ void __launch_bounds__(threads, blocks) SG_NAME(const __grid_constant__ Args args) { \
+    function(args);                                                                                           \
+  }
+
+namespace sg {
+
+// ---- Position and barriers
+
+SG_DEVICE u32 thread_index() { return threadIdx.x; }
+SG_DEVICE u32 block_x() { return blockIdx.x; }
+SG_DEVICE u32 block_y() { return blockIdx.y; }
+SG_DEVICE u32 grid_x() { return gridDim.x; }
+SG_DEVICE void sync_warp() { __syncwarp(); }
+SG_DEVICE void sync_block() { __syncthreads(); }
+
+// Returns a value that all lanes share. The compiler then keeps it in a uniform register, and branches on it freely.
+SG_DEVICE u32 warp_uniform(u32 value) { return __shfl_sync(0xffffffff, value, 0); }
+
+// Returns its argument, which the compiler must then keep: it would otherwise work it out again in every loop.
+SG_DEVICE const u8* kept(const u8* p) {
+  asm volatile("" : "+l"(p));
+  return p;
+}
+
+SG_DEVICE u32 kept(u32 value) {
+  asm volatile("" : "+r"(value));
+  return value;
+}
+
+// ---- Shared memory, by 32-bit addresses
+
+SG_DEVICE u32 shared_memory() {
+  extern __shared__ __align__(128) u8 dynamic_shared[];
+  return static_cast<u32>(__cvta_generic_to_shared(dynamic_shared));
+}
+
+template <class T>
+SG_DEVICE T& shared(u32 address) {
+  return *static_cast<T*>(__cvta_shared_to_generic(address));
+}
+
+// ---- Dependent launch
+
+// Lets the next kernel of the stream start early. It still waits for this one before it touches its operands.
+SG_DEVICE void release_dependents() {
+#if __CUDA_ARCH__ >= 900
+  asm volatile("griddepcontrol.launch_dependents;");
+#endif
+}
+
+// Returns once the previous kernel has finished. Before it, only a `Weight` may be read.
+SG_DEVICE void await_producer() {
+#if __CUDA_ARCH__ >= 900
+  asm volatile("griddepcontrol.wait;" ::: "memory");
+#endif
+}
+
+// ---- Clusters: sm_90 and later
+
+// A mailbox is 8 bytes of shared memory that counts the bytes which the cluster has sent to this block.
+// One thread opens it, then every thread calls `cluster_arrive`, and `cluster_wait` before its first `send`.
+SG_DEVICE void open_mailbox(u32 mailbox, u32 bytes) {
+  asm volatile("mbarrier.init.shared.b64 [%0], 1;" ::"r"(mailbox) : "memory");
+  asm volatile("mbarrier.arrive.expect_tx.shared.b64 _, [%0], %1;" ::"r"(mailbox), "r"(bytes) : "memory");
+  asm volatile("fence.mbarrier_init.release.cluster;" ::: "memory");
+}
+
+SG_DEVICE void cluster_arrive() { asm volatile("barrier.cluster.arrive.relaxed.aligned;" ::: "memory"); }
+SG_DEVICE void cluster_wait() { asm volatile("barrier.cluster.wait.aligned;" ::: "memory"); }
+
+// Stores to `address` in the shared memory of block `rank` of the cluster, and tells its mailbox.
+SG_DEVICE void send(u32 rank, u32 mailbox, u32 address, Vector v) {
+  asm("mapa.shared::cluster.u32 %0, %0, %1;" : "+r"(address) : "r"(rank));
+  asm("mapa.shared::cluster.u32 %0, %0, %1;" : "+r"(mailbox) : "r"(rank));
+  asm volatile("st.async.shared::cluster.mbarrier::complete_tx::bytes.v4.b32 [%0], {%1, %2, %3, %4}, [%5];" ::"r"(address),
+               "r"(v.word[0]), "r"(v.word[1]), "r"(v.word[2]), "r"(v.word[3]), "r"(mailbox)
+               : "memory");
+}
+
+// Returns once all the bytes have arrived. The blocks of a cluster run together, so they will.
+SG_DEVICE void await_mailbox(u32 mailbox) {
+  u32 full, tries = 0;
+  do {
+    asm volatile("{ .reg .pred p; mbarrier.try_wait.parity.shared.b64 p, [%1], 0; selp.u32 %0, 1, 0, p; }"
+                 : "=r"(full) : "r"(mailbox) : "memory");
+    if (++tries > 1000000) __trap();
+  } while (!full);
+}
+
+// ---- Global memory
+
+// Reads an operand, which the previous kernel may have written.
+template <class T>
+SG_DEVICE T load(const u8* p) {
+  __builtin_assume(__isGlobal(p));
+  return *reinterpret_cast<const T*>(p);
+}
+
+template <class T>
+SG_DEVICE void store(u8* p, T value) {
+  __builtin_assume(__isGlobal(p));
+  *reinterpret_cast<T*>(p) = value;
+}
+
+// Reads a `Weight`, which no kernel writes. These loads are volatile to stay ahead of `await_producer`.
+template <class T>
+SG_DEVICE T load_constant(const u8* p);
+
+template <>
+SG_DEVICE Vector load_constant<Vector>(const u8* p) {
+  Vector v;
+  asm volatile("ld.global.nc.L1::no_allocate.L2::256B.v4.u32 {%0, %1, %2, %3}, [%4];"
+               : "=r"(v.word[0]), "=r"(v.word[1]), "=r"(v.word[2]), "=r"(v.word[3])
+               : "l"(p));
+  return v;
+}
+
+template <>
+SG_DEVICE u32 load_constant<u32>(const u8* p) {
+  u32 v;
+  asm volatile("ld.global.nc.L2::256B.u32 %0, [%1];" : "=r"(v) : "l"(p));
+  return v;
+}
+
+template <>
+SG_DEVICE u16 load_constant<u16>(const u8* p) {
+  u16 v;
+  asm volatile("ld.global.nc.L2::256B.u16 %0, [%1];" : "=h"(v) : "l"(p));
+  return v;
+}
+
+// If `wanted`, starts to copy a vector to shared memory, or to write zeros there unless `exists`.
+template <Source kSource>
+SG_DEVICE void copy_async(u32 to, const u8* from, bool wanted, bool exists) {
+#define SG_COPY(hint)                                                                      \
+  asm volatile(                                                                            \
+      "{ .reg .pred wanted, absent; setp.ne.u32 wanted, %2, 0; setp.eq.u32 absent, %3, 0;" \
+      "@wanted cp.async.cg.shared.global" hint " [%0], [%1], 16, absent; }" ::"r"(to),     \
+      "l"(from), "r"(u32(wanted)), "r"(u32(exists))                                        \
+      : "memory")
+  if constexpr (kSource == Source::activation) SG_COPY("");
+  else SG_COPY(".L2::256B");
+#undef SG_COPY
+}
+
+// Closes a batch of this thread's copies.
+SG_DEVICE void commit_copies() { asm volatile("cp.async.commit_group;" ::: "memory"); }
+
+// Waits for all of this thread's batches but the newest `kPending`.
+template <u32 kPending>
+SG_DEVICE void await_copies() {
+  asm volatile("cp.async.wait_group %0;" ::"n"(kPending) : "memory");
+}
+
+// ---- Numbers
+
+SG_DEVICE float as_float(u32 bits) { return __uint_as_float(bits); }
+SG_DEVICE u32 as_bits(float value) { return __float_as_uint(value); }
+SG_DEVICE float fma(float a, float b, float c) { return __fmaf_rn(a, b, c); }
+
+// Byte i of the result is the byte of `high:low` that nibble i of `selector` names.
+SG_DEVICE u32 select_bytes(u32 low, u32 high, u32 selector) { return __byte_perm(low, high, selector); }
+
+SG_DEVICE float from_f16(u16 bits) {
+  float value;
+  asm("cvt.f32.f16 %0, %1;" : "=f"(value) : "h"(bits));
+  return value;
+}
+
+// Rounds to the nearest f16 or bf16, ties to even.
+template <Type kType>
+SG_DEVICE u16 to_half(float value) {
+  u16 bits;
+  if constexpr (kType == Type::f16) asm("cvt.rn.f16.f32 %0, %1;" : "=h"(bits) : "f"(value));
+  else asm("cvt.rn.bf16.f32 %0, %1;" : "=h"(bits) : "f"(value));
+  return bits;
+}
+
+// a * b + c on pairs of f16 or bf16, with one rounding. Subnormals are kept.
+template <Type kType>
+SG_DEVICE u32 fma_pairs(u32 a, u32 b, u32 c) {
+  u32 d;
+  if constexpr (kType == Type::f16) asm("fma.rn.f16x2 %0, %1, %2, %3;" : "=r"(d) : "r"(a), "r"(b), "r"(c));
+  else asm("fma.rn.bf16x2 %0, %1, %2, %3;" : "=r"(d) : "r"(a), "r"(b), "r"(c));
+  return d;
+}
+
+// ---- Matrix instructions. Below, lane = 4 * quad + t.
+
+// Loads four 8 x 8 matrices of 16-bit values. Lane 8i + r names row r of matrix i; word i of the result is
+// columns 2t and 2t + 1 of row `quad` of matrix i.
+SG_DEVICE Vector load_matrices(u32 shared_row) {
+  Vector v;
+  asm volatile("ldmatrix.sync.aligned.m8n8.x4.shared.b16 {%0, %1, %2, %3}, [%4];"
+               : "=r"(v.word[0]), "=r"(v.word[1]), "=r"(v.word[2]), "=r"(v.word[3])
+               : "r"(shared_row)
+               : "memory");
+  return v;
+}
+
+// c[16 rows, 8 tokens] += a[16 rows, 16 k] * b[16 k, 8 tokens], in f32.
+//   a.word[i]: row quad + 8 (i % 2), k = 2t + 8 (i / 2) and the next
+//   b0, b1:    token quad,           k = 2t, then 2t + 8, and the next
+//   c[i]:      row quad + 8 (i / 2), token 2t + i % 2
+template <Type kType>
+SG_DEVICE void mma(float (&c)[4], const Vector& a, u32 b0, u32 b1) {
+#define SG_MMA(type)                                                                                           \
+  asm("mma.sync.aligned.m16n8k16.row.col.f32." type "." type ".f32 {%0, %1, %2, %3}, {%4, %5, %6, %7}, "       \
+      "{%8, %9}, {%0, %1, %2, %3};"                                                                            \
+      : "+f"(c[0]), "+f"(c[1]), "+f"(c[2]), "+f"(c[3])                                                         \
+      : "r"(a.word[0]), "r"(a.word[1]), "r"(a.word[2]), "r"(a.word[3]), "r"(b0), "r"(b1))
+  if constexpr (kType == Type::f16) SG_MMA("f16");
+  else SG_MMA("bf16");
+#undef SG_MMA
+}
+
+}  // namespace sg

@@ -1,0 +1,76 @@
+// The decode kernel: streams the weight once, as the A operand of the matrix instruction, against a few tokens.
+//
+// A cluster of kSplit blocks owns kStrips strips of 16 rows. Its warps take the steps of K in turn, each through
+// rings of its own, so the main loop has no barrier wider than a warp. The order of summation depends on kStep,
+// kWarps and kSplit alone.
+#pragma once
+
+#include "decode/dense_ring.h"
+#include "decode/packed_ring.h"
+#include "decode/reduce.h"
+
+namespace sg {
+
+// Mirrors `gpu::args::SkinnyArgs`.
+struct SkinnyArgs {
+  u32 warp_bytes, steps;
+  LinearArgs linear;
+};
+
+template <class C, class WeightRing>
+SG_DEVICE void stream_weights(const SkinnyArgs& skinny) {
+  constexpr u32 kStride = C::kSplit * C::kWarps, kTokens = C::kTokenTiles * kTileTokens;
+  const LinearArgs& args = skinny.linear;
+  const u32 lane = thread_index() % kLanes, warp = warp_uniform(thread_index() / kLanes), rank = block_x() % C::kSplit;
+  const u32 first_strip = block_x() / C::kSplit * C::kStrips, first_step = rank * C::kWarps + warp;
+  const u32 first_token = block_y() * kTokens, tokens = min(args.m - first_token, kTokens);
+  const u32 rings = warp_uniform(shared_memory() + warp * skinny.warp_bytes);
+
+  // A `Weight` is read while the previous kernel still runs. All else may be that kernel's output.
+  const WeightRing weights(args, rings, first_strip, lane);
+  SG_UNROLL
+  for (u32 slot = 0, step = first_step; slot < C::kDepth; slot++, step += kStride)
+    if (C::kOwned && step < skinny.steps) weights.fetch(slot, step);
+  const Reduction<C> reduction(skinny.warp_bytes, tokens, rank);
+  const TokenRing<C> x(args, rings + C::kDepth * C::kWeightSlotBytes, first_token, tokens, lane);
+  await_producer();
+  // Not sooner: the next kernel's weights would queue ahead of this one's x.
+  release_dependents();
+  SG_UNROLL
+  for (u32 slot = 0, step = first_step; slot < C::kDepth; slot++, step += kStride) {
+    if (step < skinny.steps) {
+      if constexpr (!C::kOwned) weights.fetch(slot, step);
+      x.fetch(slot, step);
+    }
+    commit_copies();
+  }
+
+  Sums<C> sums = {};
+  SG_NO_UNROLL
+  for (u32 lap = first_step; lap < skinny.steps; lap += C::kDepth * kStride) {
+    SG_UNROLL
+    for (u32 slot = 0; slot < C::kDepth; slot++) {
+      const u32 step = lap + slot * kStride, next = step + C::kDepth * kStride;
+      if (step >= skinny.steps) break;
+      await_copies<C::kDepth - 1>();
+      sync_warp();
+      weights.multiply(slot, x.read(slot), sums);
+      sync_warp();
+      if (next < skinny.steps) {
+        x.fetch(slot, next);
+        weights.fetch(slot, next);
+      }
+      commit_copies();
+    }
+  }
+
+  reduction.run(args, sums, first_strip * kStripRows, first_token);
+}
+
+template <class C>
+SG_DEVICE void skinny(const SkinnyArgs& args) {
+  if constexpr (C::kBits == 0) stream_weights<C, DenseRing<C>>(args);
+  else stream_weights<C, PackedRing<C>>(args);
+}
+
+}  // namespace sg

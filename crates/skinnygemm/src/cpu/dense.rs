@@ -1,0 +1,131 @@
+//! Row-major float weights: lanes run along K, and a tile of rows and tokens stays in registers.
+#![allow(clippy::needless_range_loop, reason = "indexed loops over register tiles unroll best")]
+
+use super::simd::{LANES, Simd};
+use super::work::{Routine, Task};
+use crate::dtype::DType;
+use crate::ops::Matrix;
+
+/// How far ahead of the loads each row is prefetched.
+const PREFETCH_BYTES: usize = 512;
+
+pub(super) struct Dense<'a> {
+    pub task: &'a Task<'a>,
+    pub weight: &'a Matrix,
+    /// The row of the problem that the matrix starts at.
+    pub first_row: usize,
+}
+
+impl Routine for Dense<'_> {
+    #[inline(always)]
+    unsafe fn run<S: Simd>(self, simd: S) {
+        // SAFETY: the caller vouches for the addresses. Each arm gets its own copy of the loops.
+        unsafe {
+            match self.weight.dtype {
+                DType::F16 => self.block(simd, DType::F16),
+                DType::BF16 => self.block(simd, DType::BF16),
+                _ => self.block(simd, DType::F32),
+            }
+        }
+    }
+}
+
+impl Dense<'_> {
+    #[inline(always)]
+    unsafe fn block<S: Simd>(&self, simd: S, dtype: DType) {
+        let Task { rows, tokens, .. } = self.task;
+        for row in rows.clone().step_by(4) {
+            for token in tokens.clone().step_by(3) {
+                // SAFETY: the tile starts within the task.
+                unsafe {
+                    match tokens.end - token {
+                        1 => self.tile::<S, 4, 1>(simd, dtype, row, token),
+                        2 => self.tile::<S, 4, 2>(simd, dtype, row, token),
+                        _ => self.tile::<S, 4, 3>(simd, dtype, row, token),
+                    }
+                }
+            }
+        }
+    }
+
+    #[inline(always)]
+    unsafe fn tile<S: Simd, const ROWS: usize, const TOKENS: usize>(
+        &self,
+        simd: S,
+        dtype: DType,
+        first_row: usize,
+        first_token: usize,
+    ) {
+        let (task, k, size) = (self.task, self.task.call.k, dtype.size());
+        let (mut rows, mut x) = ([std::ptr::null(); ROWS], [std::ptr::null(); TOKENS]);
+        for r in 0..ROWS {
+            // Rows past the task repeat its last one.
+            rows[r] = self.weight.at((first_row + r).min(task.rows.end - 1) - self.first_row, 0) as *const u8;
+        }
+        for t in 0..TOKENS {
+            x[t] = task.x(first_token + t);
+        }
+
+        let mut sums = [[simd.splat(0.0); ROWS]; TOKENS];
+        let (line, mut column) = (64 / size, 0);
+        // SAFETY: whole vectors are read below K, and the rest of a row is copied first. The panel is padded.
+        unsafe {
+            while column + line <= k {
+                for r in 0..ROWS {
+                    simd.prefetch(rows[r].wrapping_add(column * size + PREFETCH_BYTES));
+                }
+                for i in 0..line / LANES {
+                    step(simd, dtype, &rows, column + i * LANES, &x, column + i * LANES, &mut sums);
+                }
+                column += line;
+            }
+            while column + LANES <= k {
+                step(simd, dtype, &rows, column, &x, column, &mut sums);
+                column += LANES;
+            }
+            if column < k {
+                let mut tails = [[0u8; 4 * LANES]; ROWS];
+                for r in 0..ROWS {
+                    std::ptr::copy_nonoverlapping(
+                        rows[r].add(column * size),
+                        tails[r].as_mut_ptr(),
+                        (k - column) * size,
+                    );
+                    rows[r] = tails[r].as_ptr();
+                }
+                step(simd, dtype, &rows, 0, &x, column, &mut sums);
+            }
+        }
+
+        for t in 0..TOKENS {
+            let mut totals = [0.0; ROWS];
+            for r in 0..ROWS {
+                totals[r] = simd.sum(sums[t][r]);
+            }
+            // SAFETY: the caller vouches for the addresses.
+            unsafe { task.finish(first_token + t, first_row, &totals) };
+        }
+    }
+}
+
+/// Adds the products of eight columns.
+#[inline(always)]
+unsafe fn step<S: Simd, const ROWS: usize, const TOKENS: usize>(
+    simd: S,
+    dtype: DType,
+    rows: &[*const u8; ROWS],
+    row_column: usize,
+    x: &[*const f32; TOKENS],
+    x_column: usize,
+    sums: &mut [[S::Vector; ROWS]; TOKENS],
+) {
+    // SAFETY: the caller vouches for eight elements at each place.
+    unsafe {
+        for r in 0..ROWS {
+            let weights = simd.load(dtype, rows[r].add(row_column * dtype.size()));
+            for t in 0..TOKENS {
+                sums[t][r] = simd.mul_add(weights, simd.load_f32(x[t].add(x_column).cast()), sums[t][r]);
+            }
+        }
+    }
+}

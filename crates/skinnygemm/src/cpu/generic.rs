@@ -1,0 +1,79 @@
+//! Any weight: decodes a task's few rows to f32, then runs the dense loops on them.
+
+use super::dense::Dense;
+use super::simd::{Simd, load_one, widen};
+use super::work::{Routine, Task};
+use crate::dtype::DType;
+use crate::error::Result;
+use crate::ops::{CallWeight, Matrix};
+use crate::tensor::filled_vec;
+use crate::weight::{STRIP_ROWS, Weight};
+
+/// Rows are gathered this many columns at a time, so that a transposed weight's lines are used while in L1.
+const COLUMNS: usize = 16;
+
+pub(super) struct Gather<'a> {
+    task: &'a Task<'a>,
+    values: Vec<f32>,
+}
+
+impl<'a> Gather<'a> {
+    pub(super) fn new(task: &'a Task<'a>) -> Result<Self> {
+        Ok(Self { task, values: filled_vec(0.0, task.rows.len() * task.pitch)? })
+    }
+}
+
+/// # Safety
+/// The row must be within the weight, which must be on the CPU, and `to` must be K long.
+unsafe fn dequantize_row(weight: &Weight, row: usize, to: &mut [f32]) {
+    let (format, layout, base) = (weight.format(), weight.layout(), weight.address() as *const u8);
+    let (bits, scale_type, group_len) =
+        (format.element().bits(), format.scale_type().expect("codes have scales"), format.group_len(to.len()));
+    let (strip, place) = (row / STRIP_ROWS, row % STRIP_ROWS);
+    for (group, to) in to.chunks_mut(group_len).enumerate() {
+        let index = (strip * layout.groups + group) * STRIP_ROWS + place;
+        // SAFETY: the group and its columns are within the row.
+        unsafe {
+            let scale = load_one(scale_type, base.add(layout.scales.start + index * scale_type.size()));
+            let zero =
+                if format.is_asymmetric() { *base.add(layout.zeros.start + index) } else { format.middle_code() };
+            for (column, to) in (group * group_len..).zip(to) {
+                let word =
+                    base.add(strip * layout.pitch).cast::<u32>().add(column * bits / 32 * STRIP_ROWS + place).read();
+                *to = ((word >> (column * bits % 32) & ((1 << bits) - 1)) as f32 - f32::from(zero)) * scale;
+            }
+        }
+    }
+}
+
+impl Routine for Gather<'_> {
+    #[inline(always)]
+    unsafe fn run<S: Simd>(mut self, simd: S) {
+        let (task, k) = (self.task, self.task.call.k);
+        // SAFETY: the caller vouches for the addresses, and the rows and columns are within the weight.
+        unsafe {
+            match &task.call.weight {
+                CallWeight::Dense { matrix, .. } => {
+                    for first in (0..k).step_by(COLUMNS) {
+                        for (row, to) in task.rows.clone().zip(self.values.chunks_mut(task.pitch)) {
+                            let to = &mut to[first..k.min(first + COLUMNS)];
+                            widen(simd, matrix.dtype, matrix.at(row, first) as *const u8, matrix.column_stride, to);
+                        }
+                    }
+                }
+                CallWeight::Quantized(weight) => {
+                    for (row, to) in task.rows.clone().zip(self.values.chunks_mut(task.pitch)) {
+                        dequantize_row(weight, row, &mut to[..k]);
+                    }
+                }
+            }
+            let weight = Matrix::row_major(
+                self.values.as_ptr() as usize,
+                DType::F32,
+                task.rows.len(),
+                task.pitch * size_of::<f32>(),
+            );
+            Dense { task, weight: &weight, first_row: task.rows.start }.run(simd);
+        }
+    }
+}

@@ -1,0 +1,255 @@
+//! NVIDIA GPUs, through libraries that are loaded at run time.
+
+mod api;
+mod blas;
+mod context;
+mod libraries;
+mod nvrtc;
+mod timing;
+
+use std::collections::HashMap;
+use std::ffi::{CStr, CString, c_int};
+use std::ptr;
+use std::sync::{Mutex, OnceLock};
+
+use api::{Api, LaunchAttribute, LaunchConfig, call};
+use blas::Blas;
+use context::Context;
+pub use libraries::set_site_folders;
+pub use nvrtc::Compiled;
+
+use super::{Access, Driver, Function, Gemm, GemmShape, Grid};
+use crate::error::{Result, ensure, error};
+use crate::jit::{Cache, Source};
+use crate::target::Nvidia;
+
+/// Compiles without a driver or the cache.
+pub(crate) fn compile(source: &Source, gpu: &Nvidia) -> Result<Compiled> {
+    nvrtc::compile(source, gpu, u32::MAX)
+}
+
+pub(crate) fn device_count() -> Result<usize> {
+    let (api, mut count) = (Api::get()?, 0);
+    // SAFETY: writes one int.
+    unsafe { call!(api, cuDeviceGetCount(&mut count)) }?;
+    Ok(count as usize)
+}
+
+pub(crate) struct Cuda {
+    api: &'static Api,
+    ordinal: usize,
+    device: c_int,
+    name: String,
+    gpu: Nvidia,
+    /// Made on first use, as a context takes memory on the device.
+    context: OnceLock<Context>,
+    blas: OnceLock<Result<&'static Blas>>,
+    functions: Mutex<HashMap<Source, Function>>,
+}
+
+impl Cuda {
+    pub(crate) fn get(ordinal: usize) -> Result<&'static Cuda> {
+        static DEVICES: OnceLock<Result<Vec<Result<Cuda>>>> = OnceLock::new();
+        let devices = DEVICES.get_or_init(|| Ok((0..device_count()?).map(Cuda::describe).collect()));
+        let devices =
+            devices.as_ref().map_err(|cause| error!(Unavailable, "cuda:{ordinal} is not available: {cause}"))?;
+        let count = devices.len();
+        let found =
+            devices.get(ordinal).ok_or_else(|| error!(Unavailable, "there is no cuda:{ordinal} among {count} GPUs"))?;
+        found.as_ref().map_err(Clone::clone)
+    }
+
+    fn describe(ordinal: usize) -> Result<Self> {
+        let (api, mut device, mut name) = (Api::get()?, 0, [0u8; 256]);
+        // SAFETY: the calls write one int, and at most 255 bytes of the name.
+        unsafe {
+            call!(api, cuDeviceGet(&mut device, ordinal as c_int))?;
+            call!(api, cuDeviceGetName(name.as_mut_ptr().cast(), 255, device))?;
+        }
+        let name = CStr::from_bytes_until_nul(&name).unwrap_or_default().to_string_lossy().into_owned();
+        let attribute = |which| {
+            let mut value = 0;
+            // SAFETY: writes one int.
+            unsafe { call!(api, cuDeviceGetAttribute(&mut value, which, device)) }.map(|()| value as u32)
+        };
+        let gpu = Nvidia {
+            capability: attribute(api::ATTRIBUTE_CAPABILITY_MAJOR)? * 10 + attribute(api::ATTRIBUTE_CAPABILITY_MINOR)?,
+            multiprocessors: attribute(api::ATTRIBUTE_MULTIPROCESSOR_COUNT)?,
+            shared_bytes: attribute(api::ATTRIBUTE_SHARED_PER_MULTIPROCESSOR)?,
+        };
+        ensure!(
+            gpu.capability >= Nvidia::OLDEST,
+            Unavailable,
+            "cuda:{ordinal} ({name}) is {}; sm_{} or later is needed",
+            gpu.architecture(),
+            Nvidia::OLDEST
+        );
+        Ok(Self {
+            api,
+            ordinal,
+            device,
+            name,
+            gpu,
+            context: OnceLock::new(),
+            blas: OnceLock::new(),
+            functions: Mutex::default(),
+        })
+    }
+
+    fn context(&self) -> Result<Context> {
+        if let Some(context) = self.context.get() {
+            return Ok(*context);
+        }
+        let mut handle = 0;
+        // SAFETY: writes one handle.
+        unsafe { call!(self.api, cuDevicePrimaryCtxRetain(&mut handle, self.device)) }?;
+        Ok(*self.context.get_or_init(|| Context { api: self.api, handle }))
+    }
+
+    fn load_binary(&self, binary: &[u8], source: &Source) -> Result<Function> {
+        let entry = CString::new(source.entry()).expect("an identifier has no NUL");
+        let most_shared = (self.gpu.shared_bytes - Nvidia::RESERVED_SHARED_BYTES) as c_int;
+        let (mut module, mut handle) = (0, 0);
+        // SAFETY: the binary is a whole cubin, from the compiler or an entry whose digest matched.
+        self.context()?.enter_beside_capture(|api| unsafe {
+            call!(api, cuModuleLoadData(&mut module, binary.as_ptr().cast()))?;
+            call!(api, cuModuleGetFunction(&mut handle, module, entry.as_ptr()))?;
+            call!(api, cuFuncSetAttribute(handle, api::FUNCTION_MAX_DYNAMIC_SHARED, most_shared))
+        })?;
+        Ok(Function { handle, threads: source.threads() })
+    }
+
+    fn allocation(&self, bytes: usize, result: Result<()>, address: usize) -> Result<usize> {
+        result
+            .map(|()| address)
+            .map_err(|cause| cause.during(&format!("allocating {bytes} bytes on cuda:{}", self.ordinal)))
+    }
+
+    /// For destructors, which can fail only once the context has, and then have nothing left to release.
+    fn release(&self, work: impl FnOnce(&Api) -> Result<()>) {
+        if let Err(error) = self.context().and_then(|context| context.enter_beside_capture(work)) {
+            tracing::warn!(%error, "cannot release a CUDA resource");
+        }
+    }
+}
+
+impl Driver for Cuda {
+    fn name(&self) -> String {
+        self.name.clone()
+    }
+
+    fn gpu(&self) -> Nvidia {
+        self.gpu
+    }
+
+    fn free_bytes(&self) -> Result<Option<u64>> {
+        let (mut free, mut total) = (0, 0);
+        // SAFETY: writes two sizes.
+        self.context()?.enter(|api| unsafe { call!(api, cuMemGetInfo_v2(&mut free, &mut total)) })?;
+        Ok(Some(free as u64))
+    }
+
+    fn allocate(&self, bytes: usize, _: Access) -> Result<usize> {
+        let mut address = 0;
+        // SAFETY: writes one pointer.
+        let result =
+            self.context()?.enter_beside_capture(|api| unsafe { call!(api, cuMemAlloc_v2(&mut address, bytes)) });
+        self.allocation(bytes, result, address)
+    }
+
+    unsafe fn free(&self, address: usize) {
+        // SAFETY: the caller owns the allocation.
+        self.release(|api| unsafe { call!(api, cuMemFree_v2(address)) });
+    }
+
+    fn allocate_ordered(&self, bytes: usize, stream: usize) -> Result<usize> {
+        let mut address = 0;
+        // SAFETY: writes one pointer.
+        let result = self.context()?.enter(|api| unsafe { call!(api, cuMemAllocAsync(&mut address, bytes, stream)) });
+        self.allocation(bytes, result, address)
+    }
+
+    unsafe fn free_ordered(&self, address: usize, stream: usize) {
+        // SAFETY: the caller owns the allocation.
+        self.release(|api| unsafe { call!(api, cuMemFreeAsync(address, stream)) });
+    }
+
+    unsafe fn upload(&self, address: usize, bytes: &[u8]) -> Result<()> {
+        // SAFETY: the caller vouches for the address. A copy from pageable memory may return before it has landed,
+        // and is queued on the default stream.
+        self.context()?.enter(|api| unsafe {
+            call!(api, cuMemcpyHtoD_v2(address, bytes.as_ptr().cast(), bytes.len()))?;
+            call!(api, cuStreamSynchronize(0))
+        })
+    }
+
+    unsafe fn download(&self, address: usize, bytes: &mut [u8]) -> Result<()> {
+        // SAFETY: the caller vouches for the address.
+        self.context()?.enter(|api| unsafe {
+            call!(api, cuCtxSynchronize())?;
+            call!(api, cuMemcpyDtoH_v2(bytes.as_mut_ptr().cast(), address, bytes.len()))
+        })
+    }
+
+    fn create_stream(&self) -> Result<usize> {
+        let mut stream = 0;
+        // SAFETY: writes one handle.
+        self.context()?.enter(|api| unsafe { call!(api, cuStreamCreate(&mut stream, api::STREAM_NON_BLOCKING)) })?;
+        Ok(stream)
+    }
+
+    unsafe fn destroy_stream(&self, stream: usize) {
+        // SAFETY: the caller owns the stream.
+        self.release(|api| unsafe { call!(api, cuStreamDestroy_v2(stream)) });
+    }
+
+    fn synchronize(&self, stream: usize) -> Result<()> {
+        // SAFETY: a `Stream` holds a valid handle.
+        self.context()?.enter(|api| unsafe { call!(api, cuStreamSynchronize(stream)) })
+    }
+
+    fn load(&self, source: &Source) -> Result<Function> {
+        // The lock is not held while compiling, so other threads go on. Two may compile the same kernel.
+        let functions = || self.functions.lock().unwrap_or_else(|poisoned| poisoned.into_inner());
+        if let Some(function) = functions().get(source) {
+            return Ok(*function);
+        }
+        let compile = || Ok(nvrtc::compile(source, &self.gpu, self.api.major_version()?)?.binary);
+        let function = Cache::from_env()
+            .load(source, &nvrtc::options(&self.gpu), compile, |binary| self.load_binary(binary, source))?;
+        Ok(*functions().entry(source.clone()).or_insert(function))
+    }
+
+    unsafe fn launch(&self, function: Function, grid: Grid, args: &[u8], stream: usize) -> Result<()> {
+        let mut attributes = smallvec::SmallVec::<[_; 2]>::new();
+        if grid.dependent && self.gpu.has_dependent_launch() {
+            attributes.push(LaunchAttribute::new(api::LAUNCH_PROGRAMMATIC_SERIALIZATION, &[1]));
+        }
+        if grid.cluster > 1 {
+            attributes.push(LaunchAttribute::new(api::LAUNCH_CLUSTER_DIMENSION, &[grid.cluster, 1, 1]));
+        }
+        let config = LaunchConfig {
+            grid: [grid.blocks[0], grid.blocks[1], 1],
+            block: [function.threads, 1, 1],
+            shared_bytes: grid.shared_bytes,
+            stream,
+            attributes: attributes.as_ptr(),
+            attribute_count: attributes.len() as u32,
+        };
+        let parameters = [args.as_ptr().cast()];
+        // SAFETY: the caller vouches for the arguments, which the driver copies.
+        self.context()?.enter(|api| unsafe {
+            call!(api, cuLaunchKernelEx(&config, function.handle, parameters.as_ptr(), ptr::null()))
+        })
+    }
+
+    fn prepare_gemm(&self, shape: &GemmShape) -> Result<Box<dyn Gemm>> {
+        let context = self.context()?;
+        let blas = self.blas.get_or_init(|| Blas::open(context).map(|blas| &*Box::leak(Box::new(blas))));
+        blas.clone()?.prepare(shape)
+    }
+
+    fn time_graph(&self, stream: usize, replays: usize, queue: &mut dyn FnMut() -> Result<()>) -> Result<Vec<f64>> {
+        self.context()?.enter(|api| timing::time_graph(api, stream, replays, queue))
+    }
+}

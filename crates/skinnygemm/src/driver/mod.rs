@@ -1,0 +1,117 @@
+//! What launchers need from a GPU, and the drivers that provide it.
+
+pub(crate) mod cuda;
+#[cfg(feature = "host-model")]
+pub(crate) mod host;
+
+use crate::dtype::DType;
+use crate::error::{Result, error};
+use crate::jit::Source;
+use crate::target::Nvidia;
+
+/// Whether kernels may write an allocation.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(crate) enum Access {
+    Mutable,
+    /// Written once, by [`Driver::upload`].
+    Constant,
+}
+
+/// A loaded kernel. It stays loaded for the life of the process, as captured graphs may refer to it.
+#[derive(Clone, Copy)]
+pub(crate) struct Function {
+    handle: usize,
+    threads: u32,
+}
+
+/// The geometry of a launch.
+#[derive(Clone, Copy, Debug)]
+pub(crate) struct Grid {
+    pub blocks: [u32; 2],
+    /// Blocks of a cluster, along the first axis.
+    pub cluster: u32,
+    pub shared_bytes: u32,
+    /// Lets the kernel start before the previous one has finished, where the target can.
+    pub dependent: bool,
+}
+
+impl Grid {
+    pub(crate) const MOST_BLOCKS_Y: usize = 65535;
+
+    pub(crate) fn new(blocks: [usize; 2], shared_bytes: u32) -> Self {
+        Self { blocks: blocks.map(|count| count as u32), cluster: 1, shared_bytes, dependent: true }
+    }
+}
+
+/// A matrix for BLAS: rows of `pitch` elements, or columns if `transposed`.
+#[derive(Clone, Copy, Debug)]
+pub(crate) struct GemmOperand {
+    pub dtype: DType,
+    pub pitch: usize,
+    pub transposed: bool,
+    /// In bytes, of the address.
+    pub alignment: usize,
+}
+
+/// `out [m, n] = x [m, k] · weight [n, k]ᵀ + bias [n]`, summed in f32 and rounded once.
+#[derive(Clone, Copy, Debug)]
+pub(crate) struct GemmShape {
+    pub m: usize,
+    pub n: usize,
+    pub k: usize,
+    pub x: GemmOperand,
+    pub weight: GemmOperand,
+    pub out: GemmOperand,
+    /// A bias has the type of `out`, and is aligned to 16.
+    pub has_bias: bool,
+    pub most_workspace: usize,
+}
+
+pub(crate) struct GemmAddresses {
+    pub x: usize,
+    pub weight: usize,
+    pub out: usize,
+    pub bias: usize,
+    pub workspace: usize,
+}
+
+/// A BLAS call whose algorithm has been chosen.
+pub(crate) trait Gemm: Send + Sync {
+    fn workspace_bytes(&self) -> usize;
+
+    /// # Safety
+    /// The addresses must hold what the shape describes.
+    unsafe fn run(&self, addresses: &GemmAddresses, stream: usize) -> Result<()>;
+}
+
+/// One GPU. Addresses and streams are the driver's own, as integers.
+pub(crate) trait Driver: Sync {
+    fn name(&self) -> String;
+    fn gpu(&self) -> Nvidia;
+    fn free_bytes(&self) -> Result<Option<u64>>;
+
+    fn allocate(&self, bytes: usize, access: Access) -> Result<usize>;
+    /// Waits for work that may use the memory.
+    unsafe fn free(&self, address: usize);
+    fn allocate_ordered(&self, bytes: usize, stream: usize) -> Result<usize>;
+    unsafe fn free_ordered(&self, address: usize, stream: usize);
+    /// Has finished when it returns.
+    unsafe fn upload(&self, address: usize, bytes: &[u8]) -> Result<()>;
+    /// Waits for all work on the device first.
+    unsafe fn download(&self, address: usize, bytes: &mut [u8]) -> Result<()>;
+
+    fn create_stream(&self) -> Result<usize>;
+    unsafe fn destroy_stream(&self, stream: usize);
+    fn synchronize(&self, stream: usize) -> Result<()>;
+
+    /// Finds the kernel in memory or on disk, or compiles it.
+    fn load(&self, source: &Source) -> Result<Function>;
+    /// `args` are the bytes of the kernel's one argument.
+    unsafe fn launch(&self, function: Function, grid: Grid, args: &[u8], stream: usize) -> Result<()>;
+    fn prepare_gemm(&self, shape: &GemmShape) -> Result<Box<dyn Gemm>>;
+
+    /// Captures what `queue` puts on the stream as a graph, and returns the seconds of each of its replays.
+    fn time_graph(&self, _stream: usize, _replays: usize, _queue: &mut dyn FnMut() -> Result<()>) -> Result<Vec<f64>> {
+        Err(error!(Unavailable, "{} cannot time kernels", self.name()))
+    }
+}

@@ -1,0 +1,144 @@
+//! Walks the pieces of a scheme: stage, multiply, finish.
+
+use super::scheme::Scheme;
+use crate::driver::{Gemm, GemmAddresses, Grid};
+use crate::error::Result;
+use crate::gpu::args::{LinearArgs, Loaded, PanelArgs};
+use crate::gpu::{PATCH_COLUMNS, with_dense, with_format};
+use crate::jit::Source;
+use crate::ops::{Call, CallWeight};
+use crate::plan::{Launcher, Method, Queue};
+use crate::tensor::Device;
+use crate::weight::STRIP_ROWS;
+
+const WARPS: usize = 8;
+
+/// A prepared call, by its tokens and rows.
+type SizedGemm = ((usize, usize), Box<dyn Gemm>);
+
+impl Scheme {
+    /// The kernels that stage x, stage the weight and finish the sums, where they are needed.
+    fn helpers(&self) -> [Option<Source>; 3] {
+        let source = |function| Source::new("linear/panels.h", function, "PanelArgs", WARPS as u32);
+        let stage = |x| source("stage").flag("kStagesX", x).dtype("kPanel", self.dtype);
+        [
+            self.x.is_none().then(|| with_dense(stage(true), self.problem.x.dtype)),
+            self.weight.is_none().then(|| with_format(stage(false), &self.problem.weight)),
+            self.out.is_none().then(|| source("finish_panel")),
+        ]
+    }
+
+    /// One for each size of piece: whole or last, along either side.
+    fn gemms(&self, device: Device) -> Result<Vec<SizedGemm>> {
+        let sizes = |total: usize, piece: usize| [piece, total % piece].into_iter().filter(|&size| size > 0);
+        let pieces = sizes(self.problem.m, self.tokens)
+            .flat_map(|tokens| sizes(self.problem.n, self.rows).map(move |rows| (tokens, rows)));
+        pieces.map(|size| Ok((size, device.gpu_driver()?.prepare_gemm(&self.gemm(size.0, size.1))?))).collect()
+    }
+}
+
+impl Method for Scheme {
+    fn sources(&self) -> Vec<Source> {
+        self.helpers().into_iter().flatten().collect()
+    }
+
+    fn check(&self, device: Device) -> Result<()> {
+        self.gemms(device).map(drop)
+    }
+
+    fn load(&self, device: Device) -> Result<Box<dyn Launcher>> {
+        let [stage_x, stage_weight, finish] =
+            self.helpers().map(|source| source.map(|it| Loaded::new(&it, device)).transpose());
+        let gemms = self.gemms(device)?;
+        let staged =
+            |needed: bool, rows: usize| usize::from(needed) * rows.next_multiple_of(STRIP_ROWS) * self.operand_pitch();
+        let sizes = [
+            staged(self.x.is_none(), self.tokens),
+            staged(self.weight.is_none(), self.rows),
+            usize::from(self.out.is_none()) * self.tokens * self.sum_pitch(),
+            gemms.iter().map(|(_, gemm)| gemm.workspace_bytes()).max().unwrap_or(0),
+        ];
+        let mut scratch_bytes = 0;
+        let offsets = sizes.map(|size| {
+            let offset = scratch_bytes;
+            scratch_bytes += size.next_multiple_of(256);
+            offset
+        });
+        Ok(Box::new(Ready {
+            scheme: *self,
+            stage_x: stage_x?,
+            stage_weight: stage_weight?,
+            finish: finish?,
+            gemms,
+            offsets,
+            scratch_bytes,
+        }))
+    }
+}
+
+struct Ready {
+    scheme: Scheme,
+    stage_x: Option<Loaded>,
+    stage_weight: Option<Loaded>,
+    finish: Option<Loaded>,
+    gemms: Vec<SizedGemm>,
+    /// Of the panels of x, the weight and the sums, and of the workspace.
+    offsets: [usize; 4],
+    scratch_bytes: usize,
+}
+
+impl Launcher for Ready {
+    unsafe fn launch(&self, call: &Call<'_>, queue: &Queue<'_>) -> Result<()> {
+        let (scheme, linear) = (&self.scheme, LinearArgs::new(call));
+        let scratch = (self.scratch_bytes > 0).then(|| queue.scratch(self.scratch_bytes)).transpose()?;
+        let [x_panel, weight_panel, sum_panel, workspace] =
+            self.offsets.map(|offset| scratch.as_ref().map_or(0, |it| it.address() + offset));
+        let stage_shared = WARPS * STRIP_ROWS * (PATCH_COLUMNS * scheme.dtype.size() + 16);
+        let stage_grid = |rows: usize| {
+            Grid::new([call.k.div_ceil(WARPS * PATCH_COLUMNS), rows.div_ceil(STRIP_ROWS)], stage_shared as u32)
+        };
+
+        for first_row in (0..call.n).step_by(scheme.rows) {
+            for first_token in (0..call.m).step_by(scheme.tokens) {
+                let (tokens, rows) = (scheme.tokens.min(call.m - first_token), scheme.rows.min(call.n - first_row));
+                let run = |kernel: Option<Loaded>, grid, panel, pitch| {
+                    let [first_token, tokens, first_row, rows] =
+                        [first_token, tokens, first_row, rows].map(|it| it as u32);
+                    let args = PanelArgs { linear, panel, pitch, first_token, tokens, first_row, rows };
+                    // SAFETY: the caller vouches for the call, and the panel was sized for the largest piece.
+                    kernel.map_or(Ok(()), |kernel| unsafe { kernel.launch(grid, &args, queue.stream) })
+                };
+                // A panel that still holds the right rows is not written again.
+                run(
+                    self.stage_weight.filter(|_| first_token == 0),
+                    stage_grid(rows),
+                    weight_panel,
+                    scheme.operand_pitch(),
+                )?;
+                run(
+                    self.stage_x.filter(|_| first_row == 0 || tokens < call.m),
+                    stage_grid(tokens),
+                    x_panel,
+                    scheme.operand_pitch(),
+                )?;
+
+                let addresses = GemmAddresses {
+                    x: if scheme.x.is_some() { call.x.at(first_token, 0) } else { x_panel },
+                    weight: match &call.weight {
+                        CallWeight::Dense { matrix, .. } if scheme.weight.is_some() => matrix.at(first_row, 0),
+                        _ => weight_panel,
+                    },
+                    out: if scheme.out.is_some() { call.out.at(first_token, first_row) } else { sum_panel },
+                    bias: call.bias.as_ref().map_or(0, |bias| bias.at(0, first_row)),
+                    workspace,
+                };
+                let (_, gemm) =
+                    self.gemms.iter().find(|(size, _)| *size == (tokens, rows)).expect("each size was prepared");
+                // SAFETY: the addresses are those of the piece that the call was prepared for.
+                unsafe { gemm.run(&addresses, queue.stream.as_raw()) }?;
+                run(self.finish, Grid::new([rows.div_ceil(WARPS * 32), tokens], 0), sum_panel, scheme.sum_pitch())?;
+            }
+        }
+        Ok(())
+    }
+}

@@ -1,0 +1,64 @@
+//! Large batches through the vendor's BLAS.
+//!
+//! An operand that BLAS cannot read is first written to a panel of scratch memory. An epilogue that it cannot do with
+//! one rounding takes f32 sums from a panel instead. Panels have a bounded size, so large problems go in pieces.
+
+mod launch;
+mod scheme;
+
+use scheme::Scheme;
+
+use super::{nvidia, rates};
+use crate::dtype::DType;
+use crate::ops::{Problem, WeightClass};
+use crate::plan::{Config, Kernel, Offer, Precision};
+use crate::target::{Nvidia, Target};
+
+/// What BLAS takes beyond moving the weight, on the smallest problems.
+const CALL_US: f64 = 6.0;
+
+pub(super) struct Blas;
+
+impl Kernel for Blas {
+    fn name(&self) -> &'static str {
+        "blas"
+    }
+
+    fn offers(&self, problem: &Problem, target: &Target) -> Result<Vec<Offer>, String> {
+        let gpu = nvidia(target)?;
+        if problem.is_empty() || problem.k == 0 {
+            return Err("the problem has no products".into());
+        }
+        let scheme = Scheme::new(problem)?;
+        let (dtype, quantized) = (scheme.dtype, matches!(problem.weight, WeightClass::Quantized { .. }));
+        let copies = [
+            (scheme.x.is_none(), format!("x, to {dtype} panels")),
+            (scheme.weight.is_none(), format!("the weight, to {dtype} panels")),
+            (scheme.out.is_none(), "the sums, through f32 panels".into()),
+        ];
+        let half = dtype != DType::F32;
+        Ok(vec![Offer {
+            config: Config([("panel_tokens", scheme.tokens as u32), ("panel_rows", scheme.rows as u32)][..].into()),
+            cost: cost(&gpu, &scheme),
+            precision: Precision { tensor_cores: half, weight_rounded_to: (half && quantized).then_some(dtype) },
+            copies: copies.into_iter().filter_map(|(made, what)| made.then_some(what)).collect(),
+            method: Box::new(scheme),
+        }])
+    }
+}
+
+fn cost(gpu: &Nvidia, scheme: &Scheme) -> f64 {
+    let (problem, size) = (&scheme.problem, scheme.dtype.size() as f64);
+    let [m, n, k] = [problem.m, problem.n, problem.k].map(|size| size as f64);
+    let (row_panels, token_panels) = (problem.n.div_ceil(scheme.rows) as f64, problem.m.div_ceil(scheme.tokens) as f64);
+    let pieces = row_panels * token_panels;
+    let rate = if scheme.dtype == DType::F32 { rates::FLOAT_PRODUCTS } else { rates::TENSOR_PRODUCTS };
+    let pass = |needed: bool, launches: f64, bytes: f64| {
+        if needed { launches * rates::LAUNCH_US + rates::memory_us(gpu, bytes) } else { 0.0 }
+    };
+    pieces * CALL_US
+        + rates::products_us(gpu, problem, rate).max(rates::memory_us(gpu, (m + n) * k * size))
+        + pass(scheme.weight.is_none(), row_panels, rates::weight_bytes(problem) + n * k * size)
+        + pass(scheme.x.is_none(), pieces, 2.0 * m * k * size * row_panels)
+        + pass(scheme.out.is_none(), pieces, 10.0 * m * n)
+}

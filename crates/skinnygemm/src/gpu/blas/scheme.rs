@@ -1,0 +1,133 @@
+//! Which operands BLAS can take as they are, and how the problem is cut into panels.
+
+use crate::driver::{GemmOperand, GemmShape};
+use crate::dtype::DType;
+use crate::gpu::PATCH_COLUMNS;
+use crate::ops::{MatrixClass, Problem, WeightClass};
+use crate::weight::STRIP_ROWS;
+
+// Together, 64 MiB.
+const WEIGHT_PANEL_BYTES: usize = 32 << 20;
+const X_PANEL_BYTES: usize = 8 << 20;
+const SUM_PANEL_BYTES: usize = 16 << 20;
+const WORKSPACE_BYTES: usize = 8 << 20;
+
+/// The contract lets a weight be rounded to 16 bits only above this M.
+const MOST_EXACT_TOKENS: usize = 16;
+/// Keeps the grids of the panel kernels legal.
+const LONGEST_PANEL: usize = 32768;
+/// Leaves a panel of sums room for a thousand tokens.
+const MOST_SUM_ROWS: usize = 4096;
+
+/// An operand is `None` where it goes through a panel.
+#[derive(Clone, Copy)]
+pub(super) struct Scheme {
+    pub problem: Problem,
+    /// What BLAS multiplies in.
+    pub dtype: DType,
+    pub x: Option<GemmOperand>,
+    pub weight: Option<GemmOperand>,
+    pub out: Option<GemmOperand>,
+    /// The tokens, and the rows of the weight, of one piece.
+    pub tokens: usize,
+    pub rows: usize,
+}
+
+/// A `[rows, columns]` matrix as BLAS sees it, if it can.
+fn in_place(matrix: &MatrixClass, dtype: DType, rows: usize, columns: usize) -> Option<GemmOperand> {
+    let elements = |stride: isize| usize::try_from(stride).ok().map(|bytes| bytes / dtype.size());
+    let (down, across) = (elements(matrix.row_stride?)?, elements(matrix.column_stride)?);
+    let (pitch, transposed) = match (down, across) {
+        (_, 1) if rows == 1 => (columns, false),
+        (pitch, 1) if pitch >= columns => (pitch, false),
+        (1, pitch) if pitch >= rows => (pitch, true),
+        _ => return None,
+    };
+    (matrix.dtype == dtype && i32::try_from(pitch).is_ok()).then_some(GemmOperand {
+        dtype,
+        pitch,
+        transposed,
+        alignment: matrix.alignment,
+    })
+}
+
+/// The size of the fewest equal pieces of `total` that are each at most `most` long. Pieces start at whole strips,
+/// which also keeps their addresses as aligned as the first.
+fn piece(total: usize, most: usize) -> usize {
+    let unit = if most >= 1024 { 256 } else { STRIP_ROWS };
+    if total <= most / STRIP_ROWS * STRIP_ROWS {
+        return total;
+    }
+    total.div_ceil(total.div_ceil(most / unit * unit)).next_multiple_of(unit)
+}
+
+impl Scheme {
+    pub(super) fn new(problem: &Problem) -> Result<Self, String> {
+        let &Problem { m, n, k, ref x, ref out, .. } = problem;
+        let in_x_type = match problem.weight {
+            WeightClass::Dense { matrix, .. } => matrix.dtype == x.dtype,
+            WeightClass::Quantized { magnitudes, .. } => {
+                m > MOST_EXACT_TOKENS && if x.dtype == DType::F16 { magnitudes.fit_f16 } else { magnitudes.fit_bf16 }
+            }
+        };
+        let dtype = if in_x_type { x.dtype } else { DType::F32 };
+        let plain_bias = |bias: &MatrixClass| {
+            bias.dtype == dtype && out.dtype == dtype && bias.row_stride == Some(0) && bias.has_vector_rows()
+        };
+        let whole_epilogue = [dtype, DType::F32].contains(&out.dtype) && problem.bias.as_ref().is_none_or(plain_bias);
+        let mut scheme = Self {
+            problem: *problem,
+            dtype,
+            x: in_place(x, dtype, m, k),
+            weight: if let WeightClass::Dense { matrix, .. } = &problem.weight {
+                in_place(matrix, dtype, n, k)
+            } else {
+                None
+            },
+            out: in_place(out, out.dtype, m, n).filter(|out| whole_epilogue && !out.transposed),
+            tokens: m,
+            rows: n,
+        };
+
+        let rows_within = |bytes: usize| match bytes / scheme.operand_pitch() {
+            rows if rows < STRIP_ROWS => Err(format!("K = {k} is too long for its scratch memory")),
+            rows => Ok(rows.min(LONGEST_PANEL)),
+        };
+        let mut most_rows = if scheme.weight.is_none() { rows_within(WEIGHT_PANEL_BYTES)? } else { usize::MAX };
+        let mut most_tokens = if scheme.x.is_none() { rows_within(X_PANEL_BYTES)? } else { usize::MAX };
+        if scheme.out.is_none() {
+            most_rows = most_rows.min(MOST_SUM_ROWS.max(SUM_PANEL_BYTES / 4 / m.next_multiple_of(STRIP_ROWS)));
+        }
+        scheme.rows = piece(n, most_rows);
+        if scheme.out.is_none() {
+            most_tokens = most_tokens.min(LONGEST_PANEL).min(SUM_PANEL_BYTES / scheme.sum_pitch());
+        }
+        scheme.tokens = piece(m, most_tokens);
+        Ok(scheme)
+    }
+
+    /// The bytes of a row of a panel of x or the weight.
+    pub(super) fn operand_pitch(&self) -> usize {
+        self.problem.k.next_multiple_of(PATCH_COLUMNS) * self.dtype.size()
+    }
+
+    /// The bytes of a row of the panel of sums.
+    pub(super) fn sum_pitch(&self) -> usize {
+        self.rows.next_multiple_of(STRIP_ROWS) * size_of::<f32>()
+    }
+
+    pub(super) fn gemm(&self, tokens: usize, rows: usize) -> GemmShape {
+        let panel =
+            |dtype: DType, bytes| GemmOperand { dtype, pitch: bytes / dtype.size(), transposed: false, alignment: 256 };
+        GemmShape {
+            m: tokens,
+            n: rows,
+            k: self.problem.k,
+            x: self.x.unwrap_or(panel(self.dtype, self.operand_pitch())),
+            weight: self.weight.unwrap_or(panel(self.dtype, self.operand_pitch())),
+            out: self.out.unwrap_or(panel(DType::F32, self.sum_pitch())),
+            has_bias: self.out.is_some() && self.problem.bias.is_some(),
+            most_workspace: WORKSPACE_BYTES,
+        }
+    }
+}

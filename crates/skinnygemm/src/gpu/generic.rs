@@ -1,0 +1,76 @@
+//! The kernel that takes every problem.
+
+use super::args::{LinearArgs, Loaded};
+use super::{nvidia, rates, with_format};
+use crate::driver::Grid;
+use crate::error::Result;
+use crate::jit::Source;
+use crate::ops::{Call, Problem};
+use crate::plan::{Config, Kernel, Launcher, Method, Offer, Precision, Queue};
+use crate::target::Target;
+use crate::tensor::Device;
+use crate::weight::STRIP_ROWS;
+
+const WARPS: u32 = 8;
+/// Past this, blocks take several jobs each.
+const MOST_BLOCKS: usize = 1 << 20;
+
+pub(super) struct Generic;
+
+impl Kernel for Generic {
+    fn name(&self) -> &'static str {
+        "generic"
+    }
+
+    fn is_fallback(&self) -> bool {
+        true
+    }
+
+    fn offers(&self, problem: &Problem, target: &Target) -> Result<Vec<Offer>, String> {
+        let gpu = nvidia(target)?;
+        let tokens: u32 = if problem.m == 1 { 1 } else { 4 };
+        let passes = problem.m.div_ceil(tokens as usize);
+        let source = Source::new("linear/generic.h", "generic", "LinearArgs", WARPS);
+        let source = with_format(source, &problem.weight).dtype("kX", problem.x.dtype).number("kTokens", tokens);
+        let blocks = (problem.n.div_ceil(STRIP_ROWS) * passes).min(MOST_BLOCKS);
+        let grid = Grid::new([blocks, 1], WARPS * 4 * tokens * STRIP_ROWS as u32 * 4);
+        // Each pass costs about as much per weight as reading three bytes.
+        let pass_us = rates::memory_us(&gpu, 3.0 * problem.n as f64 * problem.k as f64 + rates::weight_bytes(problem));
+        Ok(vec![Offer {
+            config: Config([("tokens", tokens)][..].into()),
+            cost: 5.0 * rates::LAUNCH_US
+                + pass_us * passes as f64
+                + rates::products_us(&gpu, problem, rates::FLOAT_PRODUCTS / 8.0),
+            precision: Precision::default(),
+            copies: Vec::new(),
+            method: Box::new(Planned { source, grid }),
+        }])
+    }
+}
+
+struct Planned {
+    source: Source,
+    grid: Grid,
+}
+
+impl Method for Planned {
+    fn sources(&self) -> Vec<Source> {
+        vec![self.source.clone()]
+    }
+
+    fn load(&self, device: Device) -> Result<Box<dyn Launcher>> {
+        Ok(Box::new(Ready { kernel: Loaded::new(&self.source, device)?, grid: self.grid }))
+    }
+}
+
+struct Ready {
+    kernel: Loaded,
+    grid: Grid,
+}
+
+impl Launcher for Ready {
+    unsafe fn launch(&self, call: &Call<'_>, queue: &Queue<'_>) -> Result<()> {
+        // SAFETY: the caller vouches for the call.
+        unsafe { self.kernel.launch(self.grid, &LinearArgs::new(call), queue.stream) }
+    }
+}

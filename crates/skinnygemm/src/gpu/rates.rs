@@ -1,0 +1,27 @@
+//! Rough rates for the cost rules, per multiprocessor and microsecond, from an H100. They only have to rank offers.
+
+use crate::ops::Problem;
+use crate::target::Nvidia;
+
+/// From the end of one kernel to the end of an empty one behind it.
+pub(super) const LAUNCH_US: f64 = 2.0;
+/// A multiprocessor's share of the bandwidth of device memory.
+pub(super) const MEMORY_BYTES: f64 = 23_000.0;
+/// Multiply-adds of 16-bit operands, as BLAS reaches them on tensor cores.
+pub(super) const TENSOR_PRODUCTS: f64 = 2_600_000.0;
+/// Multiply-adds of f32 operands.
+pub(super) const FLOAT_PRODUCTS: f64 = 180_000.0;
+
+/// The time to move `bytes` through device memory.
+pub(super) fn memory_us(gpu: &Nvidia, bytes: f64) -> f64 {
+    bytes / (MEMORY_BYTES * f64::from(gpu.multiprocessors))
+}
+
+/// The time for the problem's multiply-adds at `rate`.
+pub(super) fn products_us(gpu: &Nvidia, problem: &Problem, rate: f64) -> f64 {
+    problem.m as f64 * problem.n as f64 * problem.k as f64 / (rate * f64::from(gpu.multiprocessors))
+}
+
+pub(super) fn weight_bytes(problem: &Problem) -> f64 {
+    problem.n as f64 * problem.k as f64 * problem.weight.bits() as f64 / 8.0
+}

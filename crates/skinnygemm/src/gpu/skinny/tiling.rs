@@ -1,0 +1,209 @@
+//! The legal configurations of the skinny kernel, and the sizes that follow from each.
+
+use crate::driver::Grid;
+use crate::gpu::with_format;
+use crate::jit::Source;
+use crate::ops::{MatrixClass, Problem, WeightClass};
+use crate::plan::Config;
+use crate::target::Nvidia;
+use crate::weight::STRIP_ROWS;
+
+const TILE_TOKENS: u32 = 8;
+const MOST_TOKEN_TILES: usize = 4;
+/// Copies to shared memory run at full speed only to whole, aligned lines.
+const LINE_BYTES: u32 = 128;
+
+const STRIPS: [u32; 6] = [1, 2, 3, 4, 6, 8];
+const WARPS: [u32; 3] = [4, 8, 16];
+const DEPTHS: [u32; 3] = [2, 3, 4];
+const SPLITS: [u32; 4] = [1, 2, 4, 8];
+const STEPS: [u32; 2] = [64, 128];
+
+#[derive(Clone, Copy)]
+pub(super) struct Tiling {
+    pub problem: Problem,
+    /// Strips of 16 rows that a cluster owns.
+    pub strips: u32,
+    /// Warps of a block. They split K.
+    pub warps: u32,
+    /// Slots of a warp's rings.
+    pub depth: u32,
+    /// Blocks of a cluster. They split K further.
+    pub split: u32,
+    /// Columns of a slot.
+    pub step: u32,
+    /// Tiles of eight tokens that a block takes.
+    pub token_tiles: u32,
+}
+
+impl Tiling {
+    pub(super) fn all(problem: &Problem, gpu: &Nvidia) -> Result<Vec<Self>, String> {
+        let token_tiles = problem.m.div_ceil(TILE_TOKENS as usize).next_power_of_two().min(MOST_TOKEN_TILES) as u32;
+        let most_tokens = Grid::MOST_BLOCKS_Y * (token_tiles * TILE_TOKENS) as usize;
+        if problem.m > most_tokens {
+            return Err(format!("M = {} is more than the {most_tokens} that its grid covers", problem.m));
+        }
+        let mut all = Vec::new();
+        for (strips, warps) in STRIPS.into_iter().flat_map(|strips| WARPS.map(|warps| (strips, warps))) {
+            for (depth, split) in DEPTHS.into_iter().flat_map(|depth| SPLITS.map(|split| (depth, split))) {
+                let tilings =
+                    STEPS.map(|step| Self { problem: *problem, strips, warps, depth, split, step, token_tiles });
+                all.extend(tilings.into_iter().filter(|tiling| tiling.fits(gpu) && tiling.is_useful(gpu)));
+            }
+        }
+        Ok(all)
+    }
+
+    fn fits(&self, gpu: &Nvidia) -> bool {
+        (self.split == 1 || gpu.has_clusters())
+            && self.shared_bytes() <= gpu.shared_bytes - Nvidia::RESERVED_SHARED_BYTES
+            && self.registers() <= Nvidia::MOST_THREAD_REGISTERS
+            && self.blocks_by_registers() > 0
+    }
+
+    /// Leaves out what another configuration does better on any card: rows, warps or slots that stay idle, a split
+    /// of K where the rows alone give several blocks to each multiprocessor, and steps of the wrong size.
+    fn is_useful(&self, gpu: &Nvidia) -> bool {
+        let (steps, workers) = (self.steps(), self.warps * self.split);
+        let step_suits = match self.problem.weight.bits() {
+            4 => self.step == 128 || self.token_tiles > 1,
+            8 => true,
+            _ => self.step == 64,
+        };
+        (self.strips == 1 || self.strips as usize <= self.problem.n.div_ceil(STRIP_ROWS))
+            && (workers == WARPS[0] || workers <= steps)
+            && (self.depth == DEPTHS[0] || self.depth <= steps.div_ceil(workers))
+            && (self.split == 1 || self.blocks() <= 3.0 * f64::from(gpu.multiprocessors))
+            && step_suits
+    }
+
+    pub(super) fn config(&self) -> Config {
+        let Self { strips, warps, depth, split, step, .. } = *self;
+        Config([("strips", strips), ("warps", warps), ("depth", depth), ("split", split), ("step", step)][..].into())
+    }
+
+    pub(super) fn steps(&self) -> u32 {
+        (self.problem.k as u32).div_ceil(self.step)
+    }
+
+    /// The tokens of a full block.
+    pub(super) fn tokens(&self) -> u32 {
+        (self.problem.m as u32).clamp(1, self.token_tiles * TILE_TOKENS)
+    }
+
+    fn rows(&self) -> u32 {
+        self.strips * STRIP_ROWS as u32
+    }
+
+    fn threads(&self) -> u32 {
+        self.warps * 32
+    }
+
+    /// The longest run of columns that never crosses a group or a step.
+    pub(super) fn span(&self) -> u32 {
+        let WeightClass::Quantized { format, .. } = self.problem.weight else { return self.step };
+        1 << (format.group_size().unwrap_or(0) as u32 | self.step).trailing_zeros()
+    }
+
+    /// One token's sums in shared memory, padded so that tokens fall in different banks.
+    fn sum_pitch(&self) -> u32 {
+        self.rows() * 4 + 16
+    }
+
+    pub(super) fn weight_slot_bytes(&self) -> u32 {
+        let group_bytes = match self.problem.weight {
+            WeightClass::Dense { .. } => 0,
+            WeightClass::Quantized { format, .. } => {
+                format.scale_type().map_or(0, |it| it.size() as u32) + u32::from(format.is_asymmetric())
+            }
+        };
+        let row_bytes = self.step * self.problem.weight.bits() as u32 / 8 + self.step / self.span() * group_bytes;
+        (self.rows() * row_bytes).next_multiple_of(LINE_BYTES)
+    }
+
+    pub(super) fn token_slot_bytes(&self) -> u32 {
+        self.tokens() * self.step * 2
+    }
+
+    /// A warp's rings, whose memory its sums take over at the end.
+    pub(super) fn warp_bytes(&self) -> u32 {
+        let rings = self.depth * (self.weight_slot_bytes() + self.token_slot_bytes());
+        rings.max(self.tokens() * self.sum_pitch()).next_multiple_of(LINE_BYTES)
+    }
+
+    fn shared_bytes(&self) -> u32 {
+        let mailbox_and_inbox = 16 + (self.tokens() * self.rows() * 4).next_multiple_of(self.split * 16);
+        self.warps * self.warp_bytes() + if self.split > 1 { mailbox_and_inbox } else { 0 }
+    }
+
+    /// A little more than a thread needs in order not to spill: sums and addresses for each strip, a step of x, and
+    /// room for what the format or a gather adds.
+    fn registers(&self) -> u32 {
+        let (per_strip, extra) = match self.problem.weight {
+            WeightClass::Dense { .. } => (4 * self.token_tiles + 6, 12),
+            WeightClass::Quantized { format, .. } => {
+                let plain = format.element().bits() == 4 && !format.is_asymmetric() && self.span() == self.step;
+                (8 * self.token_tiles + if plain { 6 } else { 14 }, if plain { 0 } else { 16 })
+            }
+        };
+        let gathers = if self.x_has_vectors() && self.weight_has_vectors() { 0 } else { 48 };
+        (self.strips * per_strip + self.token_tiles * (self.step / 8 + 8) + 12 + extra + gathers)
+            .max(64)
+            .next_multiple_of(8)
+    }
+
+    /// The blocks that the compiler must leave registers for.
+    fn blocks_by_registers(&self) -> u32 {
+        Nvidia::REGISTERS / self.threads() / self.registers()
+    }
+
+    fn is_whole_vectors(&self, matrix: &MatrixClass) -> bool {
+        matrix.has_vector_rows() && self.problem.k.is_multiple_of(8)
+    }
+
+    pub(super) fn x_has_vectors(&self) -> bool {
+        self.is_whole_vectors(&self.problem.x)
+    }
+
+    pub(super) fn borrowed(&self) -> Option<&MatrixClass> {
+        if let WeightClass::Dense { matrix, owned: false } = &self.problem.weight { Some(matrix) } else { None }
+    }
+
+    /// The rows of a `Weight` are padded with zeros.
+    pub(super) fn weight_has_vectors(&self) -> bool {
+        self.borrowed().is_none_or(|matrix| self.is_whole_vectors(matrix))
+    }
+
+    /// The blocks that one multiprocessor holds at once.
+    pub(super) fn resident_blocks(&self, gpu: &Nvidia) -> u32 {
+        let by_memory = gpu.shared_bytes / (self.shared_bytes() + Nvidia::RESERVED_SHARED_BYTES);
+        by_memory.min(self.blocks_by_registers())
+    }
+
+    pub(super) fn grid(&self) -> Grid {
+        let Problem { m, n, .. } = self.problem;
+        let blocks = [n.div_ceil(self.rows() as usize) * self.split as usize, m.div_ceil(self.tokens() as usize)];
+        Grid { cluster: self.split, ..Grid::new(blocks, self.shared_bytes()) }
+    }
+
+    pub(super) fn blocks(&self) -> f64 {
+        self.grid().blocks.into_iter().map(f64::from).product()
+    }
+
+    pub(super) fn source(&self) -> Source {
+        let source = Source::new("decode/skinny.h", "skinny", "SkinnyArgs", self.warps);
+        with_format(source.resident_blocks(self.blocks_by_registers()), &self.problem.weight)
+            .dtype("kX", self.problem.x.dtype)
+            .flag("kXVectors", self.x_has_vectors())
+            .flag("kOwned", self.borrowed().is_none())
+            .flag("kWeightVectors", self.weight_has_vectors())
+            .number("kStrips", self.strips)
+            .number("kDepth", self.depth)
+            .number("kSplit", self.split)
+            .number("kStep", self.step)
+            .number("kSpan", self.span())
+            .number("kTokenTiles", self.token_tiles)
+            .number("kSumPitch", self.sum_pitch())
+            .number("kWeightSlotBytes", self.weight_slot_bytes())
+    }
+}

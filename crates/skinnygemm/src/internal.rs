@@ -1,0 +1,120 @@
+//! What this project's own tools need. It is no part of the stable interface.
+
+pub use crate::driver::cuda::{Compiled, set_site_folders};
+pub use crate::jit::Source;
+pub use crate::weight::Codes;
+
+use crate::error::{Result, ensure, error};
+use crate::limits::MOST_SIZE;
+use crate::ops::{Matrix, Problem, WeightClass};
+use crate::plan::Request;
+use crate::target::Processor;
+use crate::weight::{Layout, Magnitudes};
+use crate::{DType, Device, Format, Plan, Stream, Target, View, Weight};
+
+/// A call with contiguous operands, without the operands.
+#[derive(Clone, Debug)]
+pub struct Sketch {
+    /// M, N and K.
+    pub sizes: [usize; 3],
+    /// The type of x.
+    pub dtype: DType,
+    /// The type of the result.
+    pub out_dtype: DType,
+    /// The format of the weight. Scales whose type is open take that of x.
+    pub format: Format,
+    /// Whether a dense weight is a plain tensor, not a `Weight`.
+    pub borrowed: bool,
+    /// The `kernel` option.
+    pub kernel: Option<String>,
+    /// The `strict` option.
+    pub strict: bool,
+}
+
+impl Sketch {
+    /// The plan on `target`, checked against `device` if there is one.
+    pub fn explain(&self, target: Target, device: Option<Device>) -> Result<Plan> {
+        let [m, n, k] = self.sizes;
+        ensure!(
+            m.max(n).max(k) <= MOST_SIZE,
+            InvalidArgument,
+            "M, N and K are {m}, {n} and {k}, but each can be at most {MOST_SIZE}"
+        );
+        for dtype in [self.dtype, self.out_dtype] {
+            ensure!(
+                DType::COMPUTE.contains(&dtype),
+                InvalidType,
+                "linear takes and gives f32, f16 or bf16, not {dtype}"
+            );
+        }
+        let class = |dtype, rows, pitch| Matrix::row_major(0, dtype, rows, pitch).class();
+        let weight = match self.format.dense_type() {
+            Some(dtype) => {
+                let pitch = if self.borrowed { k * dtype.size() } else { Layout::dense_pitch(k, dtype.size()) };
+                WeightClass::Dense { matrix: class(dtype, n, pitch), owned: !self.borrowed }
+            }
+            None => {
+                WeightClass::Quantized { format: self.format.for_array(self.dtype), magnitudes: Magnitudes::ORDINARY }
+            }
+        };
+        let (x, out) =
+            (class(self.dtype, m, k * self.dtype.size()), class(self.out_dtype, m, n * self.out_dtype.size()));
+        let request = Request { kernel: self.kernel.clone(), strict: self.strict };
+        crate::linear::explain(&Problem { m, n, k, x, weight, bias: None, out }, target, device, &request)
+    }
+}
+
+/// The full format of a weight that is quantized from an array of `dtype`.
+pub fn format_for(format: Format, dtype: DType) -> Format {
+    format.for_array(dtype)
+}
+
+/// The device code that a plan launches.
+pub fn sources(plan: &Plan) -> &[Source] {
+    &plan.sources
+}
+
+/// Compiles for a GPU that need not be present, past the cache.
+pub fn compile(source: &Source, target: Target) -> Result<Compiled> {
+    let Processor::Nvidia(gpu) = target.0 else { return Err(error!(InvalidArgument, "{target} has no device code")) };
+    crate::driver::cuda::compile(source, &gpu)
+}
+
+/// Compiles or loads a plan's device code ahead of its first call.
+pub fn preload(plan: &Plan, device: Device) -> Result<()> {
+    plan.sources.iter().try_for_each(|source| device.gpu_driver()?.load(source).map(drop))
+}
+
+/// The codes of a quantized weight, or `None` for a dense one.
+pub fn unpack(weight: &Weight) -> Result<Option<Codes>> {
+    weight.unpack()
+}
+
+/// The matrix of a dense weight, or `None` for a quantized one.
+pub fn dense_view(weight: &Weight) -> Option<View<'_>> {
+    weight.format().dense_type().map(|_| weight.stored())
+}
+
+/// A copy of a weight in new memory.
+pub fn duplicate(weight: &Weight, device: Device) -> Result<Weight> {
+    weight.copy_to(device)
+}
+
+/// Queues a kernel that reads the first `bytes` of a weight, down to a multiple of 16, and does nothing else.
+/// Unless `dependent`, it waits for the previous kernel before it starts, as PyTorch's kernels do.
+pub fn read_only(weight: &Weight, bytes: usize, dependent: bool, stream: &Stream) -> Result<()> {
+    ensure!(bytes <= weight.nbytes(), InvalidArgument, "{weight:?} has no {bytes} bytes");
+    ensure!(stream.device() == weight.device(), InvalidArgument, "{weight:?} and the stream are on different devices");
+    // SAFETY: the bytes lie within the weight.
+    unsafe {
+        match weight.device() {
+            Device::Cpu => crate::cpu::read_only(weight.address(), bytes),
+            _ => crate::gpu::read_only(weight.address(), bytes, dependent, stream),
+        }
+    }
+}
+
+/// Captures what `queue` puts on a GPU's stream as a graph, and returns the seconds of each replay.
+pub fn time_graph(stream: &Stream, replays: usize, queue: &mut dyn FnMut() -> Result<()>) -> Result<Vec<f64>> {
+    stream.device().gpu_driver()?.time_graph(stream.as_raw(), replays, queue)
+}

@@ -1,0 +1,8 @@
+//! Device code: stubs of named constants over the embedded headers, and the disk cache of their binaries.
+
+mod cache;
+mod source;
+
+pub(crate) use cache::Cache;
+pub(crate) use source::HEADERS;
+pub use source::Source;

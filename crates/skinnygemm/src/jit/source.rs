@@ -1,0 +1,90 @@
+//! The text that a compiler is given.
+
+use std::fmt::{Display, Write};
+
+macro_rules! embed {
+    ($($path:literal,)*) => { &[$(($path, include_str!(concat!("../../kernels/", $path))),)*] };
+}
+
+/// Every file under `kernels/`, by the name that includes it.
+pub(crate) const HEADERS: &[(&str, &str)] = embed![
+    "arch/arch.h",
+    "arch/host.h",
+    "arch/host_fibers.h",
+    "arch/nvidia.h",
+    "common/epilogue.h",
+    "common/numbers.h",
+    "common/operands.h",
+    "common/packed.h",
+    "decode/dense_ring.h",
+    "decode/integers.h",
+    "decode/packed_ring.h",
+    "decode/reduce.h",
+    "decode/rows.h",
+    "decode/skinny.h",
+    "decode/tokens.h",
+    "linear/generic.h",
+    "linear/panels.h",
+    "linear/reader.h",
+    "measure/read.h",
+];
+
+/// One instance of a kernel template.
+#[derive(Clone, Debug, PartialEq, Eq, Hash)]
+pub struct Source {
+    header: &'static str,
+    function: &'static str,
+    args: &'static str,
+    constants: String,
+    warps: u32,
+    resident_blocks: u32,
+}
+
+impl Source {
+    /// `function<Config>(const args&)` from `header`, in blocks of `kWarps` warps.
+    pub(crate) fn new(header: &'static str, function: &'static str, args: &'static str, warps: u32) -> Self {
+        Self { header, function, args, constants: String::new(), warps, resident_blocks: 1 }.number("kWarps", warps)
+    }
+
+    /// Caps registers so that this many blocks fit a multiprocessor.
+    pub(crate) fn resident_blocks(self, resident_blocks: u32) -> Self {
+        Self { resident_blocks, ..self }
+    }
+
+    fn constant(mut self, kind: &str, name: &str, value: impl Display) -> Self {
+        writeln!(self.constants, "  static constexpr {kind} {name} = {value};").expect("a string grows");
+        self
+    }
+
+    pub(crate) fn number(self, name: &str, value: u32) -> Self {
+        self.constant("sg::u32", name, value)
+    }
+
+    pub(crate) fn flag(self, name: &str, value: bool) -> Self {
+        self.constant("bool", name, value)
+    }
+
+    pub(crate) fn dtype(self, name: &str, value: crate::DType) -> Self {
+        self.constant("sg::Type", name, format_args!("sg::Type::{value}"))
+    }
+
+    pub(crate) fn threads(&self) -> u32 {
+        self.warps * 32
+    }
+
+    /// The name of the entry point.
+    pub fn entry(&self) -> String {
+        format!("skinnygemm_{}", self.function)
+    }
+
+    /// The whole stub.
+    pub fn text(&self) -> String {
+        let Self { header, function, args, constants, resident_blocks, .. } = self;
+        format!(
+            "#define SG_NAME {}\n#include \"{header}\"\n\nstruct Config {{\n{constants}}};\n\n\
+             SG_ENTRY(sg::{function}<Config>, sg::{args}, {}, {resident_blocks})\n",
+            self.entry(),
+            self.threads()
+        )
+    }
+}

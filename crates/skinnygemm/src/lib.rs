@@ -1,0 +1,31 @@
+//! The linear layer of LLM inference, `y = x · Wᵀ`, on NVIDIA GPUs and CPUs.
+//!
+//! Start at [`Linear`]. Operands are [`View`]s of slices, [`Tensor`]s or foreign memory, and a [`Weight`] holds a
+//! quantized matrix. The crate builds with no GPU toolkit: the driver and the compiler are loaded at run time.
+
+mod cpu;
+mod driver;
+mod dtype;
+mod error;
+mod gpu;
+#[doc(hidden)]
+pub mod internal;
+mod jit;
+mod limits;
+mod linear;
+mod ops;
+mod plan;
+mod target;
+mod tensor;
+mod threads;
+mod weight;
+
+pub use dtype::{DType, Scalar};
+pub use error::{Error, ErrorKind, Result};
+pub use half::{bf16, f16};
+pub use linear::{Linear, LinearInput};
+pub use ops::WeightRef;
+pub use plan::{Plan, Precision, Rejection};
+pub use target::Target;
+pub use tensor::{Allocator, Device, DeviceInfo, Scratch, Stream, Tensor, View, ViewMut};
+pub use weight::{Element, Format, FromCodes, Scaling, Weight};

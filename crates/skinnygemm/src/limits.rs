@@ -1,0 +1,7 @@
+//! The sizes past which a call is refused.
+
+/// The largest M, N or K. Kernels count rows and columns in 32 bits; byte offsets have 64.
+pub(crate) const MOST_SIZE: usize = 1 << 30;
+
+/// The most leading dimensions of one operand, after those that a single stride describes are merged.
+pub(crate) const MOST_ROW_AXES: usize = 8;

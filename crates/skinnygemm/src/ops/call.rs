@@ -1,0 +1,44 @@
+//! Checked operands, with their addresses: what a launcher is given.
+
+use super::matrix::Matrix;
+use super::problem::{Problem, WeightClass};
+use crate::tensor::Device;
+use crate::weight::Weight;
+
+pub(crate) enum CallWeight<'a> {
+    Dense { matrix: Matrix, owned: bool },
+    Quantized(&'a Weight),
+}
+
+/// The operands are on one device, their shapes agree, and `out` overlaps nothing.
+pub(crate) struct Call<'a> {
+    pub device: Device,
+    pub m: usize,
+    pub n: usize,
+    pub k: usize,
+    pub x: Matrix,
+    pub weight: CallWeight<'a>,
+    pub bias: Option<Matrix>,
+    pub out: Matrix,
+}
+
+impl Call<'_> {
+    pub(crate) fn problem(&self) -> Problem {
+        let weight = match &self.weight {
+            CallWeight::Dense { matrix, owned } => WeightClass::Dense { matrix: matrix.class(), owned: *owned },
+            CallWeight::Quantized(weight) => {
+                WeightClass::Quantized { format: weight.format(), magnitudes: weight.magnitudes() }
+            }
+        };
+        let Self { m, n, k, .. } = *self;
+        Problem {
+            m,
+            n,
+            k,
+            x: self.x.class(),
+            weight,
+            bias: self.bias.as_ref().map(Matrix::class),
+            out: self.out.class(),
+        }
+    }
+}

@@ -1,0 +1,82 @@
+//! What a kernel family tells the planner.
+
+use std::fmt;
+
+use smallvec::SmallVec;
+
+use super::Precision;
+use crate::error::Result;
+use crate::jit::Source;
+use crate::ops::{Call, Problem};
+use crate::target::Target;
+use crate::tensor::{Allocator, Device, Scratch, Stream};
+
+/// A family of kernels. It states its own support, so the planner knows no family by name.
+pub(crate) trait Kernel: Sync {
+    fn name(&self) -> &'static str;
+
+    /// Whether this is the slow kernel of last resort, which `strict` forbids.
+    fn is_fallback(&self) -> bool {
+        false
+    }
+
+    /// Its legal configurations, or the reason that it has none.
+    fn offers(&self, problem: &Problem, target: &Target) -> Result<Vec<Offer>, String>;
+}
+
+/// Named numbers that tell a family's configurations apart.
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
+pub(crate) struct Config(pub SmallVec<[(&'static str, u32); 8]>);
+
+impl fmt::Display for Config {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str(&self.0.iter().map(|(name, value)| format!("{name}={value}")).collect::<Vec<_>>().join(","))
+    }
+}
+
+/// One way to run a problem. It honours every option of the call.
+pub(crate) struct Offer {
+    pub config: Config,
+    /// Ranks the offers for one problem, lowest first. On a GPU it is an estimate in microseconds.
+    pub cost: f64,
+    pub precision: Precision,
+    /// Each operand that is written to other memory on the way.
+    pub copies: Vec<String>,
+    pub method: Box<dyn Method>,
+}
+
+pub(crate) trait Method {
+    /// The device code that it launches.
+    fn sources(&self) -> Vec<Source> {
+        Vec::new()
+    }
+
+    /// Asks the device for what a target cannot tell, without compiling. An error passes the turn to the next offer.
+    fn check(&self, _device: Device) -> Result<()> {
+        Ok(())
+    }
+
+    fn load(&self, device: Device) -> Result<Box<dyn Launcher>>;
+}
+
+/// Where a call's work goes, and where its scratch memory comes from.
+pub(crate) struct Queue<'a> {
+    pub stream: &'a Stream,
+    pub allocator: Option<&'a dyn Allocator>,
+}
+
+impl Queue<'_> {
+    pub(crate) fn scratch(&self, bytes: usize) -> Result<Scratch> {
+        match self.allocator {
+            Some(allocator) => allocator.allocate(bytes, self.stream),
+            None => Scratch::from_pool(bytes, self.stream),
+        }
+    }
+}
+
+/// A loaded method.
+pub(crate) trait Launcher {
+    /// # Safety
+    /// `call` must have the problem that the offer was made for, must not be empty, and its addresses must be valid.
+    unsafe fn launch(&self, call: &Call<'_>, queue: &Queue<'_>) -> Result<()>;
+}

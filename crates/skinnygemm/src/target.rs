@@ -1,0 +1,126 @@
+//! What a processor can do, as data. Plans depend on a target, never on a device.
+
+use std::fmt;
+use std::str::FromStr;
+
+use crate::error::{Error, Result, error, list, quote};
+
+/// A kind of processor that plans are made for. It need not be present.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub struct Target(pub(crate) Processor);
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub(crate) enum Processor {
+    Cpu(Level),
+    Nvidia(Nvidia),
+}
+
+/// A CPU instruction set.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub(crate) enum Level {
+    Portable,
+    /// With FMA and F16C.
+    Avx2,
+}
+
+impl Level {
+    pub(crate) fn name(self) -> &'static str {
+        match self {
+            Level::Portable => "portable",
+            Level::Avx2 => "avx2",
+        }
+    }
+
+    /// The best level of this machine.
+    pub(crate) fn detect() -> Self {
+        #[cfg(target_arch = "x86_64")]
+        if is_x86_feature_detected!("avx2") && is_x86_feature_detected!("fma") && is_x86_feature_detected!("f16c") {
+            return Level::Avx2;
+        }
+        Level::Portable
+    }
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub(crate) struct Nvidia {
+    /// The compute capability, as 10 × major + minor.
+    pub capability: u32,
+    pub multiprocessors: u32,
+    /// Shared memory of one multiprocessor.
+    pub shared_bytes: u32,
+}
+
+impl Nvidia {
+    pub(crate) const OLDEST: u32 = 80;
+    /// The driver keeps this much shared memory of each block for itself.
+    pub(crate) const RESERVED_SHARED_BYTES: u32 = 1024;
+    /// Of one multiprocessor.
+    pub(crate) const REGISTERS: u32 = 65536;
+    pub(crate) const MOST_THREAD_REGISTERS: u32 = 255;
+
+    /// What the compiler calls it. Hopper's own instructions need the `a` suffix.
+    pub(crate) fn architecture(&self) -> String {
+        format!("sm_{}{}", self.capability, if self.capability == 90 { "a" } else { "" })
+    }
+
+    pub(crate) fn has_dependent_launch(&self) -> bool {
+        self.capability >= 90
+    }
+
+    pub(crate) fn has_clusters(&self) -> bool {
+        self.capability >= 90
+    }
+}
+
+const fn nvidia(capability: u32, multiprocessors: u32, shared_kib: u32) -> Target {
+    Target(Processor::Nvidia(Nvidia { capability, multiprocessors, shared_bytes: shared_kib * 1024 }))
+}
+
+/// A named GPU target has the size of a typical card. A present device reports its own.
+const TABLE: [Target; 8] = [
+    Target(Processor::Cpu(Level::Portable)),
+    Target(Processor::Cpu(Level::Avx2)),
+    nvidia(80, 108, 164),  // A100
+    nvidia(86, 84, 100),   // A40
+    nvidia(89, 142, 100),  // L40S
+    nvidia(90, 132, 228),  // H100, H200
+    nvidia(100, 148, 228), // B200
+    nvidia(120, 170, 100), // RTX 5090
+];
+
+impl Target {
+    /// Every target that has a name.
+    pub fn all() -> &'static [Target] {
+        &TABLE
+    }
+
+    /// Whether this is a GPU.
+    pub fn is_gpu(&self) -> bool {
+        !matches!(self.0, Processor::Cpu(_))
+    }
+}
+
+impl fmt::Display for Target {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match &self.0 {
+            Processor::Cpu(level) => f.pad(level.name()),
+            Processor::Nvidia(gpu) => f.pad(&gpu.architecture()),
+        }
+    }
+}
+
+/// Takes the name of a target, or `cpu` for this machine's.
+impl FromStr for Target {
+    type Err = Error;
+
+    fn from_str(text: &str) -> Result<Self> {
+        let name = match text.trim().to_ascii_lowercase().as_str() {
+            "cpu" => Level::detect().name().to_owned(),
+            "sm_90" => "sm_90a".to_owned(),
+            name => name.to_owned(),
+        };
+        TABLE.iter().copied().find(|target| target.to_string() == name).ok_or_else(|| {
+            error!(InvalidArgument, "unknown target {}; the targets are cpu, {}", quote(text), list(TABLE))
+        })
+    }
+}

@@ -1,0 +1,184 @@
+//! A persistent pool that spins briefly, then sleeps.
+//!
+//! The caller works too, and tasks are claimed one at a time, so a worker that is asleep or has lost its core delays
+//! nothing that it has not begun. One caller uses the pool at a time; another runs its tasks on its own thread.
+
+use std::any::Any;
+use std::panic::{self, AssertUnwindSafe};
+use std::ptr;
+use std::sync::Mutex;
+use std::sync::atomic::Ordering::{Relaxed, SeqCst};
+use std::sync::atomic::{AtomicBool, AtomicPtr, AtomicUsize};
+use std::thread::{self, Thread};
+use std::time::{Duration, Instant};
+
+use crate::error::{Result, error, quote};
+
+const MOST_THREADS: usize = 1024;
+/// Long enough to bridge the gap between two layers, short enough to leave the cores to other libraries.
+const SPIN: Duration = Duration::from_micros(100);
+
+struct Job<'a> {
+    task: &'a (dyn Fn(usize) + Sync),
+    count: usize,
+    next: AtomicUsize,
+    panic: Mutex<Option<Box<dyn Any + Send>>>,
+}
+
+impl Job<'_> {
+    fn work(&self) {
+        let claim = || Some(self.next.fetch_add(1, Relaxed)).filter(|&index| index < self.count);
+        if let Err(payload) = panic::catch_unwind(AssertUnwindSafe(|| std::iter::from_fn(claim).for_each(self.task))) {
+            *self.panic.lock().unwrap_or_else(|poisoned| poisoned.into_inner()) = Some(payload);
+        }
+    }
+}
+
+#[derive(Default)]
+struct Board {
+    job: AtomicPtr<Job<'static>>,
+    /// Counts the jobs posted.
+    epoch: AtomicUsize,
+    /// Workers that may be looking at `job`.
+    visitors: AtomicUsize,
+}
+
+impl Board {
+    fn serve(&self) {
+        let mut seen = 0;
+        loop {
+            let idle_since = Instant::now();
+            while self.epoch.load(SeqCst) == seen {
+                if idle_since.elapsed() < SPIN { std::hint::spin_loop() } else { thread::park() }
+            }
+            seen = self.epoch.load(SeqCst);
+            self.visitors.fetch_add(1, SeqCst);
+            // SAFETY: `Pool::run` takes the job down and then waits for the visitors to leave before it returns.
+            if let Some(job) = unsafe { self.job.load(SeqCst).as_ref() } {
+                job.work();
+            }
+            self.visitors.fetch_sub(1, SeqCst);
+        }
+    }
+}
+
+pub(crate) struct Pool {
+    board: &'static Board,
+    workers: Vec<Thread>,
+    busy: AtomicBool,
+}
+
+static POOL: AtomicPtr<Pool> = AtomicPtr::new(ptr::null_mut());
+
+/// The workers do not exist in a forked child, so it starts a pool of its own.
+extern "C" fn forget_pool() {
+    POOL.store(ptr::null_mut(), SeqCst);
+}
+
+/// `SKINNYGEMM_THREADS`, or else the cores that the affinity mask and the container allow.
+pub(crate) fn thread_count() -> Result<usize> {
+    let setting = std::env::var_os("SKINNYGEMM_THREADS").unwrap_or_default();
+    let setting = setting.to_string_lossy();
+    if setting.trim().is_empty() {
+        return Ok(thread::available_parallelism().map_or(1, usize::from));
+    }
+    setting.trim().parse().ok().filter(|count| (1..=MOST_THREADS).contains(count)).ok_or_else(|| {
+        error!(
+            InvalidArgument,
+            "SKINNYGEMM_THREADS is {}; it must be a number from 1 to {MOST_THREADS}",
+            quote(&setting)
+        )
+    })
+}
+
+impl Pool {
+    pub(crate) fn get() -> Result<&'static Pool> {
+        // SAFETY: a pool is never freed.
+        if let Some(pool) = unsafe { POOL.load(SeqCst).as_ref() } {
+            return Ok(pool);
+        }
+        // No lock guards this, as a fork could copy one that is held. The loser of a race keeps sleeping workers.
+        let pool: &'static Pool = Box::leak(Box::new(Pool::start(thread_count()?)));
+        // SAFETY: the handler only stores to an atomic, which is allowed after a fork.
+        unsafe { libc::pthread_atfork(None, None, Some(forget_pool)) };
+        POOL.store(ptr::from_ref(pool).cast_mut(), SeqCst);
+        Ok(pool)
+    }
+
+    /// Makes do with fewer threads if the system refuses some.
+    fn start(threads: usize) -> Self {
+        let board: &'static Board = Box::leak(Box::default());
+        let spawn = |i| thread::Builder::new().name(format!("skinnygemm-{i}")).spawn(|| board.serve()).ok();
+        let workers = (1..threads).filter_map(spawn).map(|handle| handle.thread().clone()).collect();
+        Self { board, workers, busy: AtomicBool::new(false) }
+    }
+
+    pub(crate) fn threads(&self) -> usize {
+        self.workers.len() + 1
+    }
+
+    /// Calls `task` once for each index below `count`.
+    pub(crate) fn run(&self, count: usize, task: &(dyn Fn(usize) + Sync)) {
+        if count <= 1 || self.workers.is_empty() || self.busy.swap(true, SeqCst) {
+            return (0..count).for_each(task);
+        }
+        let job = Job { task, count, next: AtomicUsize::new(0), panic: Mutex::new(None) };
+        self.board.job.store(ptr::from_ref(&job).cast_mut().cast(), SeqCst);
+        self.board.epoch.fetch_add(1, SeqCst);
+        self.workers.iter().take(count - 1).for_each(Thread::unpark);
+        job.work();
+        self.board.job.store(ptr::null_mut(), SeqCst);
+        let waiting_since = Instant::now();
+        while self.board.visitors.load(SeqCst) != 0 {
+            if waiting_since.elapsed() < SPIN { std::hint::spin_loop() } else { thread::yield_now() }
+        }
+        self.busy.store(false, SeqCst);
+        if let Some(payload) = job.panic.into_inner().unwrap_or_else(|poisoned| poisoned.into_inner()) {
+            panic::resume_unwind(payload);
+        }
+    }
+
+    /// Hands each item to `task` with its index. Of several errors, returns the first item's.
+    pub(crate) fn try_each<T: Send>(
+        &self,
+        items: impl Iterator<Item = T>,
+        task: impl Fn(usize, T) -> Result<()> + Sync,
+    ) -> Result<()> {
+        let slots: Vec<_> = items.map(|item| Mutex::new((Some(item), Ok(())))).collect();
+        self.run(slots.len(), &|index| {
+            let mut slot = slots[index].lock().expect("a slot is locked once");
+            slot.1 = slot.0.take().map_or(Ok(()), |item| task(index, item));
+        });
+        slots.into_iter().try_for_each(|slot| slot.into_inner().expect("a panic has been passed on").1)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn concurrent_callers_each_get_every_task_once() {
+        let pool = Pool::start(3);
+        thread::scope(|scope| {
+            for _ in 0..3 {
+                scope.spawn(|| {
+                    for count in 0..200 {
+                        let hits: Vec<_> = (0..count).map(|_| AtomicUsize::new(0)).collect();
+                        pool.run(count, &|i| _ = hits[i].fetch_add(1, Relaxed));
+                        assert!(hits.iter().all(|hit| hit.load(Relaxed) == 1));
+                    }
+                });
+            }
+        });
+    }
+
+    #[test]
+    fn a_panic_reaches_the_caller_and_the_pool_lives_on() {
+        let pool = Pool::start(2);
+        assert!(panic::catch_unwind(AssertUnwindSafe(|| pool.run(64, &|i| assert_ne!(i, 40)))).is_err());
+        let sum = AtomicUsize::new(0);
+        pool.run(64, &|i| _ = sum.fetch_add(i, Relaxed));
+        assert_eq!(sum.into_inner(), 2016);
+    }
+}
