@@ -1,0 +1,115 @@
+//! The description of one test.
+
+use skinnygemm::{DType, Format};
+
+use super::Arrangement;
+
+/// Operands that are the same in every row: some leading values, then ones. Scales are 1.
+#[derive(Clone, Copy, Debug)]
+pub struct Fixed {
+    /// The start of each token.
+    pub x: &'static [f32],
+    /// The start of each row of the weight.
+    pub weight: &'static [f32],
+    /// Each element of the bias, if the case has one.
+    pub bias: f32,
+    /// Each output, before it is rounded.
+    pub expected: f32,
+}
+
+/// The values of a case.
+#[derive(Clone, Copy, Debug)]
+pub enum Fill {
+    /// Normal values with these deviations. Codes cover their whole range, and scales have both signs.
+    Random {
+        /// Of x.
+        x: f32,
+        /// Of a dense weight, or of the scales.
+        weight: f32,
+    },
+    /// Small integers and scales that are powers of two, so that the result must be exact.
+    Integers,
+    /// As `Integers`, with a NaN in the last token, which must reach that token's outputs and no others.
+    LastTokenNan,
+    /// Given values.
+    Fixed(Fixed),
+}
+
+/// The bias of a case.
+#[derive(Clone, Debug)]
+pub struct Bias {
+    /// Its type.
+    pub dtype: DType,
+    /// It broadcasts to the shape of the result.
+    pub shape: Vec<usize>,
+    /// Its layout.
+    pub arrangement: Arrangement,
+}
+
+/// One call. Its `Debug` form holds all that is needed to repeat it.
+#[derive(Clone, Debug)]
+#[allow(missing_docs, reason = "the fields are the arguments of the call")]
+pub struct Case {
+    /// The dimensions of x before K.
+    pub leading: Vec<usize>,
+    pub n: usize,
+    pub k: usize,
+    pub dtype: DType,
+    pub out_dtype: DType,
+    /// Scales have the type of x unless it names one.
+    pub format: Format,
+    /// The layout of a dense weight that is borrowed. With `None`, the call gets a `Weight`.
+    pub borrowed: Option<Arrangement>,
+    pub bias: Option<Bias>,
+    pub x: Arrangement,
+    pub out: Arrangement,
+    pub fill: Fill,
+    pub seed: u64,
+}
+
+impl Case {
+    /// Random, contiguous operands and an f32 result. A dense weight is borrowed.
+    pub fn new([m, n, k]: [usize; 3], dtype: DType, format: &str) -> Self {
+        let format: Format = format.parse().expect("the suite names real formats");
+        Self {
+            leading: vec![m],
+            n,
+            k,
+            dtype,
+            out_dtype: DType::F32,
+            format,
+            borrowed: format.dense_type().map(|_| Arrangement::default()),
+            bias: None,
+            x: Arrangement::default(),
+            out: Arrangement::default(),
+            fill: Fill::Random { x: 1.0, weight: 0.02 },
+            seed: (m * 31 + n * 17 + k) as u64,
+        }
+    }
+
+    /// Adds a contiguous bias.
+    #[must_use]
+    pub fn with_bias(self, dtype: DType, shape: &[usize]) -> Self {
+        Self { bias: Some(Bias { dtype, shape: shape.into(), arrangement: Arrangement::default() }), ..self }
+    }
+
+    /// The rows of x.
+    pub fn m(&self) -> usize {
+        self.leading.iter().product()
+    }
+
+    /// For a slow device: cuts N until the case has at most about `products` multiply-adds, keeping its last strip.
+    #[must_use]
+    pub fn within(mut self, products: usize) -> Self {
+        let affordable = products / (self.m().max(8) * self.k).max(1);
+        let n = self.n.min(affordable.max(16) / 16 * 16 + self.n % 16);
+        if let Some(last) = self.bias.as_mut().and_then(|bias| bias.shape.last_mut()) {
+            *last = n.min(*last);
+        }
+        Self { n, ..self }
+    }
+
+    pub(super) fn shape_with(&self, last: usize) -> Vec<usize> {
+        [&self.leading[..], &[last]].concat()
+    }
+}

@@ -1,0 +1,44 @@
+//! Seeded values, and their way into tensors and back.
+
+use skinnygemm::{DType, Device, Result, Tensor, bf16, f16};
+
+/// Close to a standard normal: the sum of four uniform numbers.
+pub fn normal(rng: &mut fastrand::Rng) -> f32 {
+    let sum: f32 = bytemuck::cast::<u64, [u16; 4]>(rng.u64(..)).into_iter().map(f32::from).sum();
+    (sum - 131_070.0) / 37_837.0
+}
+
+/// The nearest value of a float type.
+pub fn narrow(value: f32, dtype: DType) -> f32 {
+    match dtype {
+        DType::F16 => f16::from_f32(value).to_f32(),
+        DType::BF16 => bf16::from_f32(value).to_f32(),
+        _ => value,
+    }
+}
+
+/// `len` values of `dtype` with a standard deviation of `deviation`.
+pub fn normal_values(len: usize, deviation: f32, dtype: DType, seed: u64) -> Vec<f32> {
+    let mut rng = fastrand::Rng::with_seed(seed);
+    (0..len).map(|_| narrow(normal(&mut rng) * deviation, dtype)).collect()
+}
+
+/// A tensor of a float type.
+pub fn tensor(values: &[f32], dtype: DType, shape: &[usize], device: Device) -> Result<Tensor> {
+    match dtype {
+        DType::F16 => Tensor::from_slice(&values.iter().map(|&v| f16::from_f32(v)).collect::<Vec<_>>(), shape, device),
+        DType::BF16 => {
+            Tensor::from_slice(&values.iter().map(|&v| bf16::from_f32(v)).collect::<Vec<_>>(), shape, device)
+        }
+        _ => Tensor::from_slice(values, shape, device),
+    }
+}
+
+/// The values of a tensor of a float type.
+pub fn values(tensor: &Tensor) -> Result<Vec<f32>> {
+    match tensor.dtype() {
+        DType::F16 => Ok(tensor.to_vec()?.into_iter().map(f16::to_f32).collect()),
+        DType::BF16 => Ok(tensor.to_vec()?.into_iter().map(bf16::to_f32).collect()),
+        _ => tensor.to_vec(),
+    }
+}

@@ -1,0 +1,249 @@
+//! The right answer, from plain f64 loops over unpacked codes, and how far a result may be from it.
+//!
+//! It shares no code with the kernels, not even the rounding.
+
+use std::fmt;
+
+use skinnygemm::internal::{self, Codes};
+use skinnygemm::{DType, Precision, Weight};
+
+/// Half the distance from 1 to the next f32.
+const UNIT: f64 = 1.0 / (1 << 24) as f64;
+/// With this many outputs that 16 bits cannot hold, it is no accident if none of them has more.
+const ENOUGH_WITNESSES: usize = 8;
+
+/// The exact values of a weight.
+pub enum Values {
+    /// Row-major.
+    Dense(Vec<f32>),
+    /// Unpacked.
+    Coded(Codes),
+}
+
+impl Values {
+    /// Reads a packed weight back.
+    pub fn of(weight: &Weight) -> skinnygemm::Result<Self> {
+        internal::unpack(weight)?
+            .map_or_else(|| weight.dequantize().map(Values::Dense), |codes| Ok(Values::Coded(codes)))
+    }
+
+    /// The `k` values of a row.
+    pub fn row(&self, row: usize, k: usize) -> Vec<f64> {
+        match self {
+            Values::Dense(values) => values[row * k..][..k].iter().map(|&value| value.into()).collect(),
+            Values::Coded(Codes { format, codes, scales, zeros, .. }) => {
+                let mut values = Vec::with_capacity(k);
+                for (codes, group) in codes[row * k..][..k].chunks(format.group_len(k)).zip(row * format.groups(k)..) {
+                    values.extend(
+                        codes
+                            .iter()
+                            .map(|&code| (f64::from(code) - f64::from(zeros[group])) * f64::from(scales[group])),
+                    );
+                }
+                values
+            }
+        }
+    }
+}
+
+/// Rounds to the nearest value of a float type, ties to even.
+pub fn round_to(value: f64, dtype: DType) -> f64 {
+    let (precision, least_exponent, most_exponent) = match dtype {
+        DType::F16 => (11, -14, 15),
+        DType::BF16 => (8, -126, 127),
+        _ => (24, -126, 127),
+    };
+    if !value.is_finite() {
+        return value;
+    }
+    let power = |exponent: i64| f64::from_bits(((exponent + 1023) as u64) << 52);
+    let exponent = ((value.to_bits() >> 52 & 0x7ff) as i64 - 1023).max(least_exponent);
+    let step = power(exponent - precision + 1);
+    let rounded = (value / step).round_ties_even() * step;
+    if rounded.abs() >= power(most_exponent + 1) { value.signum() * f64::INFINITY } else { rounded }
+}
+
+/// The operands of `x [m, k] · weight [n, k]ᵀ + bias [m, n]`.
+#[derive(Clone, Copy)]
+pub struct Operands<'a> {
+    /// M, N and K.
+    pub sizes: [usize; 3],
+    /// Row-major.
+    pub x: &'a [f32],
+    /// The weight.
+    pub weight: &'a Values,
+    /// Row-major, already broadcast.
+    pub bias: Option<&'a [f32]>,
+}
+
+#[derive(Clone, Copy, Default)]
+struct Sum {
+    value: f64,
+    /// The size that partial sums reach, in whatever order the terms are added.
+    reach: f64,
+}
+
+fn dot(x: &[f32], weights: &[f64]) -> Sum {
+    // Four running sums only so that the loop vectorizes.
+    let (mut sums, mut squares) = ([0.0; 4], [0.0; 4]);
+    let mut add = |x: &[f32], weights: &[f64]| {
+        for (lane, (&x, weight)) in x.iter().zip(weights).enumerate() {
+            let term = f64::from(x) * weight;
+            (sums[lane], squares[lane]) = (sums[lane] + term, squares[lane] + term * term);
+        }
+    };
+    let ((x, x_rest), (weights, weights_rest)) = (x.as_chunks::<4>(), weights.as_chunks::<4>());
+    x.iter().zip(weights).for_each(|(x, weights)| add(x, weights));
+    add(x_rest, weights_rest);
+    let value: f64 = sums.iter().sum();
+    Sum { value, reach: value.abs() + 2.0 * squares.iter().sum::<f64>().sqrt() }
+}
+
+/// Why a result is wrong.
+#[derive(Clone, Debug)]
+pub struct Mismatch(String);
+
+impl fmt::Display for Mismatch {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str(&self.0)
+    }
+}
+
+/// The exact result of a call.
+pub struct Reference {
+    sizes: [usize; 3],
+    /// `[n, m]`.
+    sums: Vec<Sum>,
+}
+
+impl Reference {
+    /// Where the plan rounds each weight to 16 bits, so does this, which keeps the bound as tight as for other plans.
+    pub fn new(operands: Operands<'_>, weight_rounded_to: Option<DType>) -> Self {
+        let Operands { sizes: [m, n, k], x, weight, bias } = operands;
+        let mut sums = vec![Sum::default(); n * m];
+        let work = |first_row: usize, sums: &mut [Sum]| {
+            for (row, sums) in (first_row..).zip(sums.chunks_mut(m)) {
+                let mut weights = weight.row(row, k);
+                weight_rounded_to
+                    .inspect(|&dtype| weights.iter_mut().for_each(|value| *value = round_to(*value, dtype)));
+                for (token, sum) in sums.iter_mut().enumerate() {
+                    let Sum { value, reach } = dot(&x[token * k..][..k], &weights);
+                    let bias = bias.map_or(0.0, |bias| bias[token * n + row].into());
+                    *sum = Sum { value: value + bias, reach: reach + bias.abs() };
+                }
+            }
+        };
+        let threads = std::thread::available_parallelism().map_or(1, usize::from).min(1 + m * n * k / 10_000_000);
+        std::thread::scope(|scope| {
+            let rows = n.div_ceil(threads);
+            for (i, sums) in sums.chunks_mut((rows * m).max(1)).enumerate() {
+                scope.spawn(move || work(i * rows, sums));
+            }
+        });
+        Self { sizes: operands.sizes, sums }
+    }
+
+    /// Checks a row-major result of type `dtype`, and returns its relative error in the 2-norm.
+    ///
+    /// Each element must be the rounding of a value within the error of an f32 sum. That error grows with √K where
+    /// additions round to nearest, and with K on tensor cores, which truncate.
+    pub fn check(&self, actual: &[f32], dtype: DType, precision: Precision) -> Result<f64, Mismatch> {
+        let k = self.sizes[2] as f64;
+        let growth = 8.0 + 2.0 * k.sqrt() + if precision.tensor_cores { k / 4.0 } else { 0.0 };
+        let underflow = (k + 1.0) * f64::from(f32::from_bits(1));
+        self.check_within(actual, dtype, |sum| UNIT * growth * sum.reach + underflow)
+    }
+
+    /// As [`check`](Self::check), for operands whose partial sums are all exact in f32: there is one right answer.
+    pub fn check_exact(&self, actual: &[f32], dtype: DType) -> Result<f64, Mismatch> {
+        self.check_within(actual, dtype, |_| 0.0)
+    }
+
+    fn check_within(&self, actual: &[f32], dtype: DType, bound: impl Fn(Sum) -> f64) -> Result<f64, Mismatch> {
+        let [m, n, _] = self.sizes;
+        assert_eq!(actual.len(), m * n);
+        let is_short = |value: f64| round_to(value, DType::F16) == value || round_to(value, DType::BF16) == value;
+        let (mut wrong, mut worst, mut squares) = (0, (-1.0, String::new()), [0.0; 2]);
+        let (mut witnesses, mut any_long) = (0, false);
+        for (i, &got) in actual.iter().enumerate() {
+            let (got, sum) = (f64::from(got), self.sums[i % n * m + i / n]);
+            let [low, high] = [-1.0, 1.0].map(|side| round_to(sum.value + side * bound(sum), dtype));
+            if !((low..=high).contains(&got) || got.is_nan() && sum.value.is_nan()) {
+                wrong += 1;
+                let miss = if got.is_nan() || sum.value.is_nan() { f64::INFINITY } else { (got - sum.value).abs() };
+                if miss > worst.0 {
+                    worst = (
+                        miss,
+                        format!("y[{}, {}] is {got}, not {} (allowed: {low} to {high})", i / n, i % n, sum.value),
+                    );
+                }
+            } else if got.is_finite() {
+                squares = [squares[0] + (got - sum.value).powi(2), squares[1] + sum.value.powi(2)];
+                witnesses += usize::from(!is_short(round_to(sum.value, DType::F32)));
+                any_long |= !is_short(got);
+            }
+        }
+        if wrong > 0 {
+            return Err(Mismatch(format!("{wrong} of {} outputs are wrong; the worst: {}", m * n, worst.1)));
+        }
+        // For a very long K the bound alone is wider than a step of f16.
+        if dtype == DType::F32 && witnesses >= ENOUGH_WITNESSES && !any_long {
+            return Err(Mismatch("the f32 outputs all fit 16 bits, so they were rounded on the way".into()));
+        }
+        Ok(if squares[1] > 0.0 { (squares[0] / squares[1]).sqrt() } else { 0.0 })
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::data::{narrow, normal_values};
+
+    /// A reference, and its result rounded to f32.
+    fn example(k: usize) -> (Reference, Vec<f32>) {
+        let (x, weight) =
+            (normal_values(k, 1.0, DType::BF16, 1), Values::Dense(normal_values(16 * k, 1.0, DType::BF16, 2)));
+        let reference = Reference::new(Operands { sizes: [1, 16, k], x: &x, weight: &weight, bias: None }, None);
+        let right = reference.sums.iter().map(|sum| sum.value as f32).collect();
+        (reference, right)
+    }
+
+    fn loosest() -> Precision {
+        let mut precision = Precision::default();
+        precision.tensor_cores = true;
+        precision
+    }
+
+    #[test]
+    fn a_late_cast_fails_for_every_k() {
+        for k in [8, 4096, 1 << 17] {
+            let (reference, right) = example(k);
+            assert!(reference.check(&right, DType::F32, loosest()).unwrap() < 1e-7);
+            for dtype in [DType::F16, DType::BF16] {
+                let late: Vec<_> = right.iter().map(|&value| narrow(value, dtype)).collect();
+                assert!(reference.check(&late, DType::F32, loosest()).is_err(), "K = {k}, {dtype}");
+                assert!(reference.check(&late, dtype, loosest()).is_ok(), "K = {k}, {dtype}");
+            }
+        }
+    }
+
+    #[test]
+    fn one_wrong_or_unwritten_element_fails() {
+        let (reference, right) = example(4096);
+        for wrong in [right[5] + 0.1, f32::NAN, f32::INFINITY] {
+            let mut actual = right.clone();
+            actual[5] = wrong;
+            assert!(reference.check(&actual, DType::F32, loosest()).unwrap_err().0.contains("y[0, 5]"));
+        }
+    }
+
+    #[test]
+    fn rounding_agrees_with_the_half_crate() {
+        for bits in (0..u32::MAX).step_by(0x1000).flat_map(|bits| [bits, bits + 1]) {
+            let value = f32::from_bits(bits);
+            for dtype in [DType::F32, DType::F16, DType::BF16].into_iter().filter(|_| !value.is_nan()) {
+                assert_eq!(round_to(value.into(), dtype), f64::from(narrow(value, dtype)), "{value:e} to {dtype}");
+            }
+        }
+    }
+}

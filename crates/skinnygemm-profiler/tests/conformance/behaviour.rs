@@ -1,0 +1,154 @@
+//! The parts of the contract that take more than one call, or operands too large for the reference.
+
+use std::sync::atomic::{AtomicUsize, Ordering};
+
+use skinnygemm::DType::{BF16, F16, F32};
+use skinnygemm::{Allocator, Device, Linear, Result, Scratch, Stream, Tensor, Weight, f16};
+use skinnygemm_profiler::bench::random_weight;
+use skinnygemm_profiler::conformance;
+use skinnygemm_profiler::data::{normal_values, tensor, values};
+
+/// Each with whether it needs gigabytes.
+#[allow(clippy::type_complexity, reason = "a table")]
+pub const TESTS: [(&str, fn(Device) -> Result<()>, bool); 7] = [
+    ("results_repeat", results_repeat, false),
+    ("two_streams_share_a_weight", two_streams_share_a_weight, false),
+    ("a_padded_weight_keeps_its_kernel", a_padded_weight_keeps_its_kernel, false),
+    ("weights_move_without_loss", weights_move_without_loss, false),
+    ("scratch_comes_from_the_caller", scratch_comes_from_the_caller, false),
+    ("outputs_past_32_bits", outputs_past_32_bits, true),
+    ("operands_past_32_bits", operands_past_32_bits, true),
+];
+
+/// The host model is deterministic and slow, so it repeats less.
+fn repeats(device: Device, count: usize) -> usize {
+    if matches!(device, Device::HostModel(_)) { 2 } else { count }
+}
+
+fn random(shape: [usize; 2], device: Device) -> Result<Tensor> {
+    tensor(&normal_values(shape[0] * shape[1], 1.0, BF16, shape[0] as u64), BF16, &shape, device)
+}
+
+fn kernels(call: &Linear<'_>) -> Result<Vec<String>> {
+    Ok(conformance::kernels(&call.explain(None)?))
+}
+
+fn results_repeat(device: Device) -> Result<()> {
+    let x = random([2, 16384], device)?;
+    for format in ["bf16", "int4"] {
+        let weight = random_weight(64, 16384, format.parse()?, BF16)?.to_device(device)?;
+        let (call, mut out) = (Linear::input(&x).weight(&weight).out_dtype(F32), Tensor::zeros(F32, &[2, 64], device)?);
+        let best = call.explain(None)?.kernel;
+        for kernel in kernels(&call)? {
+            let call = call.clone().kernel(&kernel);
+            let first = call.run()?.to_bytes()?;
+            for _ in 0..repeats(device, if kernel == best { 1000 } else { 50 }) {
+                call.run_into(&mut out)?;
+                assert!(out.to_bytes()? == first, "{kernel} varies on {format}");
+            }
+        }
+    }
+    Ok(())
+}
+
+fn two_streams_share_a_weight(device: Device) -> Result<()> {
+    let weight = random_weight(256, 16384, "int4".parse()?, BF16)?.to_device(device)?;
+    let caller = |m: usize| -> Result<()> {
+        let (x, stream) = (random([m, 16384], device)?, Stream::new(device)?);
+        let call = Linear::input(&x).weight(&weight);
+        let (serial, mut out) = (call.run()?.to_bytes()?, Tensor::zeros(BF16, &[m, 256], device)?);
+        let call = call.stream(&stream);
+        (0..repeats(device, 5000)).try_for_each(|_| call.run_into(&mut out))?;
+        stream.synchronize()?;
+        assert!(out.to_bytes()? == serial);
+        Ok(())
+    };
+    std::thread::scope(|scope| {
+        [1, 2].map(|m| scope.spawn(move || caller(m))).into_iter().try_for_each(|it| it.join().unwrap())
+    })
+}
+
+fn a_padded_weight_keeps_its_kernel(device: Device) -> Result<()> {
+    let (dense, rows) = (random([64, 4096], device)?, normal_values(64 * 4096, 1.0, BF16, 64));
+    for pitch in [4160, 4097] {
+        let padded: Vec<_> =
+            rows.chunks(4096).flat_map(|row| row.iter().copied().chain([f32::NAN; 64]).take(pitch)).collect();
+        let padded = tensor(&padded, BF16, &[padded.len()], device)?;
+        for m in conformance::catalog::BATCHES {
+            let x = random([m, 4096], device)?;
+            let calls = [dense.view(), padded.strided(&[64, 4096], &[pitch as isize, 1], 0)?]
+                .map(|w| Linear::input(&x).weight(w));
+            let plans = [calls[0].explain(None)?, calls[1].explain(None)?];
+            assert_eq!((plans[1].kernel, &plans[1].copies), (plans[0].kernel, &vec![]), "pitch {pitch}, M = {m}");
+            if m <= 16 {
+                assert!(values(&calls[0].run()?)? == values(&calls[1].run()?)?, "pitch {pitch}, M = {m}");
+            }
+        }
+    }
+    Ok(())
+}
+
+fn weights_move_without_loss(device: Device) -> Result<()> {
+    let (here, there) = (random([37, 555], Device::Cpu)?, random([37, 555], device)?);
+    for format in ["int4-g32-asym", "int8-tensor", "int8-g7-sf32", "f16"] {
+        let original = Weight::quantize(&here, format.parse()?)?;
+        let (expected, moved) = (original.dequantize()?, original.to_device(device)?);
+        assert_eq!((moved.device(), moved.format()), (device, original.format()));
+        for weight in [moved.to_device(Device::Cpu)?, moved, Weight::quantize(&there, format.parse()?)?] {
+            assert!(weight.dequantize()? == expected, "{format}");
+        }
+    }
+    Ok(())
+}
+
+fn scratch_comes_from_the_caller(device: Device) -> Result<()> {
+    /// Lends one block that outlives every call, and records the largest request.
+    struct Arena(usize, AtomicUsize);
+    // SAFETY: the test makes one call at a time on one stream, and checks the size.
+    unsafe impl Allocator for Arena {
+        fn allocate(&self, bytes: usize, _: &Stream) -> Result<Scratch> {
+            assert!(bytes <= 64 << 20);
+            self.1.fetch_max(bytes, Ordering::Relaxed);
+            Ok(Scratch::new(self.0.next_multiple_of(256), ()))
+        }
+    }
+    let block = Tensor::zeros(F32, &[17 << 20], device)?;
+    let arena = Arena(block.view().as_raw(), AtomicUsize::new(0));
+    let (x, weight) = (random([40, 256], device)?, random_weight(48, 256, "int4".parse()?, BF16)?.to_device(device)?);
+    let call = Linear::input(&x).weight(&weight);
+    for kernel in kernels(&call)? {
+        let call = call.clone().kernel(&kernel);
+        assert!(call.clone().allocator(&arena).run()?.to_bytes()? == call.run()?.to_bytes()?);
+        assert_eq!(arena.1.swap(0, Ordering::Relaxed) > 0, !call.explain(None)?.copies.is_empty(), "{kernel}");
+    }
+    Ok(())
+}
+
+fn outputs_past_32_bits(device: Device) -> Result<()> {
+    let ones = |rows: usize| Tensor::from_slice(&vec![f16::ONE; rows * 16], &[rows, 16], device);
+    let (x, weight, mut out) = (ones(65537)?, ones(32768)?, Tensor::zeros(F16, &[65537, 32768], device)?);
+    let call = Linear::input(&x).weight(&weight);
+    for kernel in kernels(&call)? {
+        let last_row = 65536 * 32768;
+        // The library itself clears and reads the last row, which saves moving gigabytes.
+        let zeros = Tensor::zeros(F16, &[1, 16], device)?;
+        Linear::input(&zeros).weight(&weight).run_into(out.strided_mut(&[1, 32768], &[0, 1], last_row)?)?;
+        call.clone().kernel(&kernel).run_into(&mut out)?;
+        let row = Weight::quantize(out.strided(&[1, 32768], &[0, 1], last_row)?, "f16".parse()?)?.dequantize()?;
+        assert!(row.iter().all(|&value| value == 16.0), "{kernel}");
+    }
+    Ok(())
+}
+
+/// Two rows that lie 2³¹ elements apart, as x and as the weight.
+fn operands_past_32_bits(device: Device) -> Result<()> {
+    let (mut buffer, far) = (Tensor::zeros(F16, &[(1 << 31) + 64], device)?, 1isize << 31);
+    let (factors, ones) = (tensor(&[1.0, 2.0], F16, &[2, 1], device)?, tensor(&[1.0; 64], F16, &[64, 1], device)?);
+    Linear::input(&factors).weight(&ones).run_into(buffer.strided_mut(&[2, 64], &[far, 1], 0)?)?;
+    let rows = buffer.strided(&[2, 64], &[far, 1], 0)?;
+    let call = Linear::input(rows.clone()).weight(rows);
+    for kernel in kernels(&call)? {
+        assert_eq!(values(&call.clone().kernel(&kernel).run()?)?, [64.0, 128.0, 128.0, 256.0], "{kernel}");
+    }
+    Ok(())
+}
