@@ -1,0 +1,218 @@
+//! The command as a user runs it.
+
+use std::fs;
+use std::io::{BufRead, BufReader, Write};
+use std::net::TcpListener;
+use std::path::Path;
+use std::process::{Command, Output};
+
+use safetensors::Dtype;
+use safetensors::tensor::TensorView;
+use serde_json::{Value, json};
+
+fn run(arguments: &str, folder: &Path, settings: &[(&str, &str)]) -> Output {
+    let mut command = Command::new(env!("CARGO_BIN_EXE_skinnygemm"));
+    // No test may reach the real hub.
+    command
+        .env("HF_HUB_OFFLINE", "1")
+        .env("HF_HOME", folder.join("hf"))
+        .env_remove("HF_HUB_CACHE")
+        .env_remove("HF_TOKEN");
+    command.args(arguments.split(' ')).current_dir(folder).envs(settings.iter().copied()).output().unwrap()
+}
+
+fn json_of(output: &Output) -> Value {
+    assert!(output.status.success(), "{}", String::from_utf8_lossy(&output.stderr));
+    serde_json::from_slice(&output.stdout).unwrap()
+}
+
+fn refused(arguments: &str, folder: &Path, cause: &str) {
+    let output = run(arguments, folder, &[]);
+    let message = String::from_utf8_lossy(&output.stderr);
+    assert_eq!((output.status.code(), &*output.stdout), (Some(2), &b""[..]), "{arguments}: {message}");
+    assert!(message.contains(cause) && message.matches("error:").count() == 1, "{arguments}: {message}");
+}
+
+fn safetensors(tensors: &[(&str, &[usize])]) -> Vec<u8> {
+    let values = |shape: &[usize]| {
+        (0..shape.iter().product::<usize>()).flat_map(|i| (i as f32).sin().to_le_bytes()).collect::<Vec<_>>()
+    };
+    let data: Vec<_> = tensors.iter().map(|(_, shape)| values(shape)).collect();
+    let views = tensors
+        .iter()
+        .zip(&data)
+        .map(|(&(name, shape), data)| (name, TensorView::new(Dtype::F32, shape.into(), data).unwrap()));
+    safetensors::serialize(views, None).unwrap()
+}
+
+/// The files of a model in two shards, with a tied output layer.
+fn model_files() -> Vec<(&'static str, Vec<u8>)> {
+    let first =
+        safetensors(&[("m.embed_tokens.weight", &[50, 32]), ("m.0.up.weight", &[96, 32]), ("m.0.norm.weight", &[32])]);
+    let second = safetensors(&[("m.1.up.weight", &[96, 32]), ("m.1.down.weight", &[32, 96])]);
+    let index = json!({ "weight_map": { "m.0.up.weight": "a.safetensors", "m.1.up.weight": "b.safetensors" } });
+    let config = br#"{"note": "NaN \" Infinity", "limit": [0.0, Infinity], "tie_word_embeddings": true}"#;
+    vec![
+        ("a.safetensors", first),
+        ("b.safetensors", second),
+        ("model.safetensors.index.json", index.to_string().into()),
+        ("config.json", config.into()),
+    ]
+}
+
+fn folder_with(files: &[(&str, Vec<u8>)]) -> tempfile::TempDir {
+    let folder = tempfile::tempdir().unwrap();
+    files.iter().for_each(|(name, bytes)| fs::write(folder.path().join(name), bytes).unwrap());
+    folder
+}
+
+fn layers(result: &Value) -> Value {
+    result["rows"].as_array().unwrap().iter().map(|row| json!([row["layer"], row["n"], row["k"]])).collect()
+}
+
+fn model_layers() -> Value {
+    json!([["m.0.up", 96, 32], ["m.1.down", 32, 96], ["lm_head", 50, 32]])
+}
+
+#[test]
+fn bench_verifies_and_times_each_distinct_layer() {
+    let folder = folder_with(&model_files());
+    let output = run("bench . --m 3 --format int8-g32 --device cpu --json", folder.path(), &[]);
+    let result = json_of(&output);
+    assert_eq!((layers(&result), &result["rows"][0]["count"]), (model_layers(), &json!(2)));
+    for row in result["rows"].as_array().unwrap() {
+        assert_eq!((&row["verified"], &row["m"], &row["format"]), (&json!(true), &json!(3), &json!("int8-g32-sf32")));
+        assert!(["us", "gb_per_s", "floor_share", "error"].iter().all(|key| row[key].as_f64().unwrap() > 0.0), "{row}");
+    }
+    assert!(String::from_utf8_lossy(&output.stderr).contains("2/3"));
+}
+
+#[test]
+fn a_layer_name_stays_text() {
+    let name = "\u{1b}[2J\"evil\"\n";
+    let folder = folder_with(&[("m.safetensors", safetensors(&[(&format!("{name}.weight"), &[16, 16])]))]);
+    let text = String::from_utf8(run("bench m.safetensors --m 1", folder.path(), &[]).stdout).unwrap();
+    assert!(text.contains("evil") && text.contains("Every row was verified") && !text.contains('\u{1b}'), "{text}");
+    assert_eq!(json_of(&run("explain m.safetensors --json", folder.path(), &[]))["rows"][0]["layer"], name);
+}
+
+#[test]
+fn configs_read_the_same_however_they_were_saved() {
+    let text = "{\r\n  \"Model_Type\": \"GPT2\",\r\n  \"é\": 1\r\n}\r\n";
+    let utf16: Vec<u8> = format!("\u{feff}{text}").encode_utf16().flat_map(u16::to_le_bytes).collect();
+    for config in [text.into(), format!("\u{feff}{text}").into(), utf16] {
+        let tensors =
+            safetensors(&[("h.0.c_fc.weight", &[32, 128]), ("wpe.weight", &[8, 32]), ("wte.weight", &[50, 32])]);
+        let folder = folder_with(&[("model.safetensors", tensors), ("config.json", config)]);
+        assert_eq!(
+            layers(&json_of(&run("explain . --m 1 --json", folder.path(), &[]))),
+            json!([["h.0.c_fc", 128, 32], ["lm_head", 50, 32]])
+        );
+    }
+}
+
+/// Serves the model on loopback as the hub would, for as long as the tests run.
+fn mock_hub() -> String {
+    let listener = TcpListener::bind("127.0.0.1:0").unwrap();
+    let address = format!("http://{}", listener.local_addr().unwrap());
+    std::thread::spawn(move || {
+        for mut stream in listener.incoming().flatten() {
+            let request: Vec<_> =
+                BufReader::new(&stream).lines().map_while(Result::ok).take_while(|line| !line.is_empty()).collect();
+            let found = model_files()
+                .into_iter()
+                .find(|(name, _)| request[0].contains(&format!("/some/model/resolve/main/{name} ")));
+            let (status, name, body) =
+                found.map_or(("404 Not Found", "", vec![]), |(name, body)| ("200 OK", name, body));
+            let len = body.len();
+            let head = format!(
+                "HTTP/1.1 {status}\r\netag: {name}\r\nx-repo-commit: 1\r\ncontent-range: bytes 0-0/{len}\r\ncontent-length: {len}\r\nconnection: close\r\n\r\n"
+            );
+            let _client_may_hang_up = stream.write_all(&[head.as_bytes(), &body].concat());
+        }
+    });
+    address
+}
+
+#[test]
+#[cfg_attr(not(feature = "hub"), ignore = "built without the hub")]
+fn a_hub_id_is_fetched_once() {
+    let (folder, hub) = (folder_with(&[]), mock_hub());
+    let mut online = vec![("HF_HUB_OFFLINE", "0"), ("HF_ENDPOINT", &*hub)];
+    online.extend(
+        ["ALL_PROXY", "all_proxy", "HTTPS_PROXY", "https_proxy", "HTTP_PROXY", "http_proxy"].map(|name| (name, "")),
+    );
+    for settings in [&online[..], &[]] {
+        assert_eq!(layers(&json_of(&run("explain some/model --m 1 --json", folder.path(), settings))), model_layers());
+    }
+    let missing = run("bench other/model", folder.path(), &online);
+    assert_eq!(missing.status.code(), Some(2));
+    assert!(String::from_utf8_lossy(&missing.stderr).contains("the hub has no safetensors model of that id"));
+}
+
+#[test]
+fn explain_answers_for_an_absent_card() {
+    let result = json_of(&run("explain --m 1,4096 --n 4096 --k 4096 --target sm_90 --json", Path::new("."), &[]));
+    let (decode, prefill) = (&result["rows"][0], &result["rows"][1]);
+    assert_eq!(
+        (&result["target"], &decode["kernel"], &prefill["kernel"]),
+        (&json!("sm_90a"), &json!("skinny"), &json!("blas"))
+    );
+    assert!(decode["rejected"]["blas"].is_string() && decode["config"]["warps"].is_number());
+    assert_eq!(prefill["copies"], json!(["the weight, to bf16 panels"]));
+}
+
+#[test]
+fn devices_lists_the_cpu_and_says_why_there_is_no_gpu() {
+    let result =
+        json_of(&run("devices --json", Path::new("."), &[("CUDA_VISIBLE_DEVICES", ""), ("SKINNYGEMM_THREADS", "3")]));
+    assert_eq!((&result["devices"][0]["device"], &result["devices"][0]["workers"]), (&json!("cpu"), &json!(3)));
+    assert!(result["no_gpu"].as_str().unwrap().contains("NVIDIA"));
+}
+
+#[test]
+fn bad_arguments_give_one_clear_error() {
+    let folder = folder_with(&[]);
+    for (arguments, cause) in [
+        ("bench --format int7", "unknown format \"int7\""),
+        ("bench --dtype int8", "f32, f16 or bf16, not i8"),
+        ("bench --device cuda:99", "cuda:99"),
+        ("bench --kernel marlin", "unknown kernel \"marlin\""),
+        ("bench --n 64", "--k"),
+        ("bench --m 0", "--m"),
+        ("bench --n 1000000000 --k 1000000", "GiB"),
+        ("bench --n 2000000000 --k 1", "at most 1073741824"),
+        ("bench missing.safetensors", "\"missing.safetensors\": No such file"),
+        ("bench models/missing.safetensors", "No such file"),
+        ("bench .", "no .safetensors file"),
+        ("explain --target gfx1", "unknown target \"gfx1\""),
+        ("explain --target sm_80 --dtype f32 --strict", "strict forbids"),
+    ] {
+        refused(arguments, folder.path(), cause);
+    }
+}
+
+#[test]
+fn a_broken_model_is_named_with_its_cause() {
+    let whole = safetensors(&[("a.weight", &[4, 4])]);
+    let not_finite = [&whole[..whole.len() - 4], &f32::NAN.to_le_bytes()].concat();
+    let index = |shard: &str| json!({ "weight_map": { "a.weight": shard } }).to_string().into_bytes();
+    for (name, bytes, cause) in [
+        ("m.safetensors", whole[..whole.len() - 1].into(), "cut short"),
+        ("m.safetensors", vec![], "not a valid safetensors file"),
+        ("m.safetensors", b"version https://git-lfs.github.com/spec/v1\n".into(), "git lfs pull"),
+        ("m.safetensors", safetensors(&[("a.qweight", &[4, 4])]), "it is quantized"),
+        ("m.safetensors", safetensors(&[("norm.weight", &[4])]), "none of its 1 tensors"),
+        ("m.safetensors", not_finite, "\"a\": quantize: array[3, 3] is NaN"),
+        ("model.safetensors.index.json", index("gone.safetensors"), "gone.safetensors\": No such file"),
+        ("model.safetensors.index.json", index("../outside.safetensors"), "no file in the model's folder"),
+        ("model.safetensors.index.json", b"{\"weight_map\": ".into(), "line 1"),
+    ] {
+        let output = run("bench . --json", folder_with(&[(name, bytes)]).path(), &[]);
+        let message = String::from_utf8_lossy(&output.stderr);
+        assert!(
+            output.status.code() == Some(2) && output.stdout.is_empty() && message.contains(cause),
+            "{cause}: {message}"
+        );
+    }
+}
