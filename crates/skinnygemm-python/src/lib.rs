@@ -1,0 +1,61 @@
+//! The native module of the Python package.
+
+mod array;
+mod errors;
+mod linear;
+mod plan;
+mod torch;
+mod weight;
+
+use std::path::PathBuf;
+
+use pyo3::prelude::*;
+use skinnygemm::{Device, internal};
+
+use crate::errors::OrRaise;
+use crate::weight::PyWeight;
+
+/// The devices that can be used: each GPU, then "cpu".
+#[pyfunction]
+fn devices(py: Python<'_>) -> Vec<String> {
+    py.detach(Device::gpus)
+        .unwrap_or_default()
+        .into_iter()
+        .chain([Device::Cpu])
+        .map(|device| device.to_string())
+        .collect()
+}
+
+/// For the benchmarks: a copy of a weight in new memory.
+#[pyfunction]
+fn duplicate(py: Python<'_>, weight: &PyWeight) -> PyResult<PyWeight> {
+    internal::duplicate(&weight.0, weight.0.device()).map(PyWeight).or_raise(py)
+}
+
+/// For the benchmarks: only reads the first bytes of a weight, on PyTorch's current stream.
+#[pyfunction]
+fn read_only(py: Python<'_>, weight: &PyWeight, nbytes: usize) -> PyResult<()> {
+    let stream = torch::current_stream(py, weight.0.device())?;
+    internal::read_only(&weight.0, nbytes, true, &stream).or_raise(py)
+}
+
+#[pymodule]
+fn _core(module: &Bound<'_, PyModule>) -> PyResult<()> {
+    let path = module.py().import("sys")?.getattr("path")?;
+    internal::set_site_folders(
+        path.try_iter()?
+            .filter_map(|entry| entry.ok()?.extract::<PathBuf>().ok())
+            .filter(|it| it.is_absolute())
+            .collect(),
+    );
+    module.add("__version__", env!("CARGO_PKG_VERSION"))?;
+    module.add_class::<weight::PyFormat>()?;
+    module.add_class::<PyWeight>()?;
+    module.add_class::<plan::PyPlan>()?;
+    module.add_function(wrap_pyfunction!(linear::linear, module)?)?;
+    module.add_function(wrap_pyfunction!(linear::explain_linear, module)?)?;
+    module.add_function(wrap_pyfunction!(weight::quantize, module)?)?;
+    module.add_function(wrap_pyfunction!(devices, module)?)?;
+    module.add_function(wrap_pyfunction!(duplicate, module)?)?;
+    module.add_function(wrap_pyfunction!(read_only, module)?)
+}

@@ -1,0 +1,164 @@
+//! PyTorch, through its Python attributes, so that one wheel serves every version. It is never imported from here.
+
+use pyo3::intern;
+use pyo3::prelude::*;
+use pyo3::sync::PyOnceLock;
+use pyo3::types::{PyDict, PyTuple};
+use skinnygemm::{Allocator, DType, Device, Error, ErrorKind, Scratch, Stream, View};
+use smallvec::SmallVec;
+
+use crate::errors::{Argument, OrRaise};
+
+/// The commonest first.
+const DTYPES: [DType; 12] = {
+    use DType::*;
+    [BF16, F16, F32, F64, I8, U8, I16, U16, I32, U32, I64, U64]
+};
+
+pub struct Torch {
+    module: Py<PyAny>,
+    tensor: Py<PyAny>,
+    dtypes: Vec<(Py<PyAny>, DType)>,
+    /// Ten times quicker than the public way, which is the fallback.
+    raw_stream: Option<Py<PyAny>>,
+    increment_version: Option<Py<PyAny>>,
+}
+
+impl Torch {
+    /// `None` until the program has imported torch.
+    pub fn get(py: Python<'_>) -> Option<&'static Torch> {
+        static TORCH: PyOnceLock<Torch> = PyOnceLock::new();
+        let load = || -> PyResult<Torch> {
+            let module = py.import("sys")?.getattr("modules")?.get_item("torch")?;
+            let find =
+                |path: &[&str]| path.iter().try_fold(module.clone(), |at, name| at.getattr(*name)).map(Bound::unbind);
+            Ok(Torch {
+                tensor: find(&["Tensor"])?,
+                dtypes: DTYPES
+                    .into_iter()
+                    .filter_map(|dtype| Some((find(&[dtype.long_name()]).ok()?, dtype)))
+                    .collect(),
+                raw_stream: find(&["_C", "_cuda_getCurrentRawStream"]).ok(),
+                increment_version: find(&["autograd", "graph", "increment_version"]).ok(),
+                module: module.unbind(),
+            })
+        };
+        TORCH.get_or_try_init(py, load).ok()
+    }
+
+    pub fn is_tensor(&self, value: &Bound<'_, PyAny>) -> PyResult<bool> {
+        value.is_instance(self.tensor.bind(value.py()))
+    }
+
+    fn dtype_object(&self, dtype: DType) -> &Py<PyAny> {
+        &self.dtypes.iter().find(|(_, it)| *it == dtype).expect("every torch has the types that results have").0
+    }
+
+    /// The view is valid while `tensor` lives and is not resized.
+    pub fn view(&self, argument: Argument, tensor: &Bound<'_, PyAny>) -> PyResult<View<'static>> {
+        let py = tensor.py();
+        let dtype = tensor.getattr(intern!(py, "dtype"))?;
+        let Some(&(_, dtype)) = self.dtypes.iter().find(|(known, _)| dtype.is(known)) else {
+            return Err(argument.error(py, ErrorKind::InvalidType, format_args!("is {dtype}, which is not supported")));
+        };
+        let device = if tensor.getattr(intern!(py, "is_cuda"))?.is_truthy()? {
+            Device::Cuda(tensor.call_method0(intern!(py, "get_device"))?.extract()?)
+        } else if tensor.getattr(intern!(py, "is_cpu"))?.is_truthy()? {
+            Device::Cpu
+        } else {
+            let device = tensor.getattr("device")?;
+            return Err(argument.error(
+                py,
+                ErrorKind::InvalidArgument,
+                format_args!("is on {device}; it must be on cpu or cuda"),
+            ));
+        };
+        if tensor.call_method0(intern!(py, "is_neg"))?.is_truthy()? {
+            return Err(argument.error(
+                py,
+                ErrorKind::InvalidArgument,
+                "is a lazily negated view; call resolve_neg() on it",
+            ));
+        }
+        let numbers =
+            |tuple: Bound<'_, PyAny>| tuple.cast::<PyTuple>()?.iter_borrowed().map(|it| it.extract()).collect();
+        let layout = || -> PyResult<(usize, SmallVec<[usize; 4]>, SmallVec<[usize; 4]>)> {
+            let address = tensor.call_method0(intern!(py, "data_ptr"))?.extract()?;
+            let shape: PyResult<_> = numbers(tensor.getattr(intern!(py, "shape"))?);
+            Ok((address, shape?, numbers(tensor.call_method0(intern!(py, "stride"))?)?))
+        };
+        let (address, shape, strides) = layout().map_err(|cause| {
+            argument.error(py, ErrorKind::InvalidType, format_args!("is not a plain strided tensor ({cause})"))
+        })?;
+        let strides: SmallVec<[isize; 4]> =
+            strides.iter().map(|&stride| (stride as isize).saturating_mul(dtype.size() as isize)).collect();
+        // SAFETY: torch vouches for the memory of a tensor, and the caller keeps the tensor.
+        unsafe { View::from_raw(address, dtype, device, &shape, &strides) }
+            .map_err(|cause| argument.error(py, cause.kind(), format_args!("has no memory of its own: {cause}")))
+    }
+
+    /// A new tensor on the device of `like`, whose own type is `like_dtype`.
+    pub fn empty<'py>(
+        &self,
+        like: &Bound<'py, PyAny>,
+        like_dtype: DType,
+        shape: &[usize],
+        dtype: DType,
+    ) -> PyResult<Bound<'py, PyAny>> {
+        let py = like.py();
+        let options = (dtype != like_dtype).then(|| PyDict::new(py));
+        options.iter().try_for_each(|options| options.set_item(intern!(py, "dtype"), self.dtype_object(dtype)))?;
+        like.call_method(intern!(py, "new_empty"), (PyTuple::new(py, shape)?,), options.as_ref())
+    }
+
+    pub fn records_gradients(&self, py: Python<'_>) -> PyResult<bool> {
+        self.module.bind(py).call_method0(intern!(py, "is_grad_enabled"))?.is_truthy()
+    }
+
+    /// Tells autograd that a tensor was written, so that it notices if a saved value is gone.
+    pub fn mark_written(&self, tensor: &Bound<'_, PyAny>) -> PyResult<()> {
+        self.increment_version.iter().try_for_each(|increment| increment.call1(tensor.py(), (tensor,)).map(drop))
+    }
+
+    /// The GPU that a plain "cuda" means.
+    pub fn current_gpu(&self, py: Python<'_>) -> PyResult<usize> {
+        let cuda = self.module.bind(py).getattr("cuda")?;
+        if cuda.call_method0("is_initialized")?.is_truthy()? {
+            cuda.call_method0("current_device")?.extract()
+        } else {
+            Ok(0)
+        }
+    }
+}
+
+pub fn current_stream(py: Python<'_>, device: Device) -> PyResult<Stream> {
+    let Device::Cuda(ordinal) = device else { return Ok(Stream::default_on(device)) };
+    let Some(torch) = Torch::get(py) else { return Ok(Stream::default_on(device)) };
+    let handle = match &torch.raw_stream {
+        Some(raw_stream) => raw_stream.bind(py).call1((ordinal,))?,
+        None => {
+            torch.module.bind(py).getattr("cuda")?.call_method1("current_stream", (ordinal,))?.getattr("cuda_stream")?
+        }
+    };
+    // SAFETY: torch's streams belong to the primary context, and are never destroyed.
+    Ok(unsafe { Stream::from_raw(device, handle.extract()?) })
+}
+
+/// Scratch memory from PyTorch's allocator, on the device of this tensor.
+pub struct TorchAllocator<'a>(pub &'a Py<PyAny>);
+
+// SAFETY: torch aligns to 512, and reuses a block only in the order of the stream that was current when it was
+// allocated, which is the stream of the call.
+unsafe impl Allocator for TorchAllocator<'_> {
+    fn allocate(&self, bytes: usize, _: &Stream) -> Result<Scratch, Error> {
+        let allocate = |py: Python<'_>| -> PyResult<Scratch> {
+            let torch = Torch::get(py)
+                .ok_or_else(|| Error::new(ErrorKind::Unavailable, "torch is not imported"))
+                .or_raise(py)?;
+            let block = torch.empty(self.0.bind(py), DType::F32, &[bytes], DType::U8)?;
+            Ok(Scratch::new(block.call_method0(intern!(py, "data_ptr"))?.extract()?, block.unbind()))
+        };
+        Python::attach(allocate)
+            .map_err(|cause| Error::new(ErrorKind::OutOfMemory, format!("no {bytes} bytes of scratch memory: {cause}")))
+    }
+}

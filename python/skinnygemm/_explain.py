@@ -1,0 +1,21 @@
+"""Plans, without running them."""
+
+from collections.abc import Callable
+from typing import Any
+
+from skinnygemm import _core
+from skinnygemm._errors import ArgumentTypeError
+
+
+def explain(operation: Callable[..., Any], /, *args: Any, target: str | None = None, **kwargs: Any) -> _core.Plan:
+    """Say how ``operation(*args, **kwargs)`` would run, and why each other kernel was not chosen.
+
+    With ``target``, such as ``"sm_90a"``, the plan is for that kind of processor, which need not be present.
+    Nothing is compiled, launched or written.
+    """
+    if operation is not _core.linear:
+        raise ArgumentTypeError(
+            f"explain: the first argument must be an operation, as in explain(sg.linear, x, weight), "
+            f"not a {type(operation).__name__}"
+        )
+    return _core.explain_linear(*args, target=target, **kwargs)
