@@ -1,0 +1,41 @@
+"""What the GPU and CPU benchmarks share: arguments, tables and ratios."""
+
+import argparse
+import json
+import statistics
+from collections.abc import Iterable, Sequence
+from pathlib import Path
+from typing import Any
+
+Shape = tuple[int, int]
+
+
+def parse_shape(text: str) -> Shape:
+    n, k = text.lower().split("x")
+    return int(n), int(k)
+
+
+def parser(description: str | None, shapes: list[Shape], batches: list[int]) -> argparse.ArgumentParser:
+    result = argparse.ArgumentParser(description=description)
+    result.add_argument("--shapes", nargs="+", type=parse_shape, default=shapes, metavar="NxK")
+    result.add_argument("--m", nargs="+", type=int, default=batches)
+    result.add_argument("--json", type=Path, help="also write every figure to this file")
+    return result
+
+
+def print_table(header: Sequence[str], rows: Iterable[Sequence[str]]) -> None:
+    """Print Markdown, ready for docs/performance.md."""
+    print()
+    for row in [header, ["---"] * len(header), *rows]:
+        print("| " + " | ".join(row) + " |")
+    print(flush=True)
+
+
+def speedup(cells: Iterable[dict[str, float]], ours: str, peers: Sequence[str]) -> float:
+    """The geometric mean, over cells, of the fastest peer's time divided by ours."""
+    return statistics.geometric_mean(min(cell[peer] for peer in peers) / cell[ours] for cell in cells)
+
+
+def write_json(path: Path | None, figures: Any) -> None:
+    if path is not None:
+        path.write_text(json.dumps(figures, indent=1) + "\n")
