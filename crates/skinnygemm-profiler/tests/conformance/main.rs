@@ -9,6 +9,9 @@ use libtest_mimic::{Arguments, Trial};
 use skinnygemm::Device;
 use skinnygemm_profiler::conformance::{self, Case, Coverage, catalog};
 
+/// The configurations of a kernel are dealt out to this many tests, which compile side by side.
+const CONFIGURATION_SHARES: usize = 7;
+
 /// A device, and how much it is asked to do.
 #[derive(Clone, Copy)]
 struct Subject {
@@ -74,7 +77,10 @@ fn trials(subject: Subject, full: bool) -> Vec<Trial> {
     let coverage = if thinning == 1 { Coverage::Kernels } else { Coverage::Only("blas") };
     trials.push(trial(subject, "pieces", catalog::pieces(), coverage));
     for (i, case) in catalog::ragged().into_iter().enumerate() {
-        trials.push(trial(subject, &format!("configurations_{i}"), vec![case], Coverage::Configurations(thinning)));
+        for seed in 0..CONFIGURATION_SHARES.div_ceil(thinning) {
+            let (cases, share) = (vec![Case { seed: seed as u64, ..case.clone() }], CONFIGURATION_SHARES);
+            trials.push(trial(subject, &format!("configurations_{i}_{seed}"), cases, Coverage::Configurations(share)));
+        }
     }
     for (name, test, large) in behaviour::TESTS {
         let affordable = !large || (full && device == Device::Cpu) || matches!(device, Device::Cuda(_));

@@ -45,6 +45,7 @@ inline u32 thread_index() { return host::self().thread; }
 inline u32 block_x() { return host::self().block_x; }
 inline u32 block_y() { return host::self().block_y; }
 inline u32 grid_x() { return host::state->grid->blocks_x; }
+inline u32 grid_y() { return host::state->grid->blocks_y; }
 inline void sync_warp() { host::meet(host::warp().barrier, kLanes, [] {}); }
 inline void sync_block() { host::meet(host::self().block->barrier, host::state->grid->threads, [] {}); }
 inline u32 warp_uniform(u32 value) { return value; }
@@ -74,7 +75,8 @@ inline void send(u32 rank, u32 mailbox, u32 address, Vector v) {
   if (rank >= host::state->grid->cluster) host::fault("a store to a block outside the cluster");
   host::Block& peer = host::state->blocks[rank];
   host::Barrier& counter = *reinterpret_cast<host::Barrier*>(host::in_shared(mailbox, sizeof(host::Barrier), peer));
-  if (counter.phase != 0 || counter.arrived < sizeof v) host::fault("a store to a mailbox that is not open, or is full");
+  if (counter.phase != 0 || counter.arrived < sizeof v)
+    host::fault("a store to a mailbox that is not open, or is full");
   memcpy(host::in_shared(address, sizeof v, peer), &v, sizeof v);
   counter.arrived -= sizeof v;
   counter.phase = counter.arrived == 0;
@@ -196,7 +198,8 @@ __attribute__((noinline)) void mma(float (&c)[4], const Vector& a, u32 b0, u32 b
     for (u32 lane = 0; lane < kLanes; lane++)
       for (u32 e = 0; e < 2; e++) {
         const u32 quad = lane / 4, k = lane % 4 * 2 + e;
-        for (u32 i = 0; i < 4; i++) left[quad + i % 2 * 8][k + i / 2 * 8] = host::half_of<kType>(warp.a[lane].word[i], e);
+        for (u32 i = 0; i < 4; i++)
+          left[quad + i % 2 * 8][k + i / 2 * 8] = host::half_of<kType>(warp.a[lane].word[i], e);
         for (u32 i = 0; i < 2; i++) right[quad][k + i * 8] = host::half_of<kType>(warp.b[lane][i], e);
       }
     for (u32 lane = 0; lane < kLanes; lane++)

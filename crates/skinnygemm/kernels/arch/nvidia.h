@@ -19,6 +19,7 @@ SG_DEVICE u32 thread_index() { return threadIdx.x; }
 SG_DEVICE u32 block_x() { return blockIdx.x; }
 SG_DEVICE u32 block_y() { return blockIdx.y; }
 SG_DEVICE u32 grid_x() { return gridDim.x; }
+SG_DEVICE u32 grid_y() { return gridDim.y; }
 SG_DEVICE void sync_warp() { __syncwarp(); }
 SG_DEVICE void sync_block() { __syncthreads(); }
 
@@ -81,18 +82,18 @@ SG_DEVICE void cluster_wait() { asm volatile("barrier.cluster.wait.aligned;" :::
 SG_DEVICE void send(u32 rank, u32 mailbox, u32 address, Vector v) {
   asm("mapa.shared::cluster.u32 %0, %0, %1;" : "+r"(address) : "r"(rank));
   asm("mapa.shared::cluster.u32 %0, %0, %1;" : "+r"(mailbox) : "r"(rank));
-  asm volatile("st.async.shared::cluster.mbarrier::complete_tx::bytes.v4.b32 [%0], {%1, %2, %3, %4}, [%5];" ::"r"(address),
-               "r"(v.word[0]), "r"(v.word[1]), "r"(v.word[2]), "r"(v.word[3]), "r"(mailbox)
+  asm volatile("st.async.shared::cluster.mbarrier::complete_tx::bytes.v4.b32 [%0], {%1, %2, %3, %4}, [%5];"
+               :
+               : "r"(address), "r"(v.word[0]), "r"(v.word[1]), "r"(v.word[2]), "r"(v.word[3]), "r"(mailbox)
                : "memory");
 }
 
 // Returns once all the bytes have arrived. The blocks of a cluster run together, so they will.
 SG_DEVICE void await_mailbox(u32 mailbox) {
-  u32 full, tries = 0;
+  u32 full;
   do {
     asm volatile("{ .reg .pred p; mbarrier.try_wait.parity.shared.b64 p, [%1], 0; selp.u32 %0, 1, 0, p; }"
                  : "=r"(full) : "r"(mailbox) : "memory");
-    if (++tries > 1000000) __trap();
   } while (!full);
 }
 

@@ -33,8 +33,8 @@ class DenseRing {
     const u32 to = ring + slot * C::kWeightSlotBytes + lane / 8 * kRowBytes;
     SG_UNROLL
     for (int row = 0; row < int(kRows); row += kRowsPerPass, from = kept(from + pass_stride))
-      copy_lines<C::kStep, C::kWeightVectors, kSource>(to + row * kRowBytes + swizzled(row % 8 + lane / 8, lane % 8), from,
-                                                       2, columns_left - step * C::kStep, row < rows_left);
+      copy_lines<C::kStep, C::kWeightVectors, kSource>(to + row * kRowBytes + swizzled(row % 8 + lane / 8, lane % 8),
+                                                       from, 2, columns_left - step * C::kStep, row < rows_left);
   }
 
   SG_DEVICE void multiply(u32 slot, const TokenOperands<C>& x, Sums<C>& sums) const {

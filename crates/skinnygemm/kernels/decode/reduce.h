@@ -31,12 +31,15 @@ class Reduction {
 
   SG_DEVICE u32 runs() const { return tokens * kRunsPerToken; }
   SG_DEVICE u32 mailbox() const { return shared_memory() + C::kWarps * warp_bytes; }
-  SG_DEVICE u32 inbox(u32 run, u32 sender) const { return mailbox() + (1 + run / C::kSplit * C::kSplit + sender) * sizeof(Vector); }
+  SG_DEVICE u32 inbox(u32 run, u32 sender) const {
+    return mailbox() + (1 + run / C::kSplit * C::kSplit + sender) * sizeof(Vector);
+  }
 
  public:
   SG_DEVICE Reduction(u32 warp_bytes, u32 tokens, u32 rank) : warp_bytes(warp_bytes), tokens(tokens), rank(rank) {
     if constexpr (C::kSplit > 1) {
-      if (thread_index() == 0) open_mailbox(mailbox(), (runs() + C::kSplit - 1 - rank) / C::kSplit * C::kSplit * sizeof(Vector));
+      const u32 own_runs = (runs() + C::kSplit - 1 - rank) / C::kSplit;
+      if (thread_index() == 0) open_mailbox(mailbox(), own_runs * C::kSplit * sizeof(Vector));
       sync_warp();
       cluster_arrive();
     }

@@ -22,7 +22,8 @@ SG_DEVICE void copy_lines(u32 to, const u8* from, i64 column_stride, int left, b
   SG_UNROLL
   for (int column = 0; column < int(kColumns); column += kLineColumns) {
     if constexpr (kVectors) copy_async<kSource>(to + column * 2, from + column * 2, wanted, column < left);
-    else if (wanted) shared<Vector>(to + column * 2) = gather_halves(from + column * column_stride, column_stride, left - column);
+    else if (wanted)
+      shared<Vector>(to + column * 2) = gather_halves(from + column * column_stride, column_stride, left - column);
   }
 }
 

@@ -44,10 +44,12 @@ class TokenRing {
         columns_left(kept(args.k - column_in_line(lane))),
         tokens_left(kept(tokens - lane / 8)) {
     SG_UNROLL
-    for (u32 pass = 0; pass < 2; pass++) fill_at[pass] = kept(ring + lane / 8 * kTokenPitch + swizzled(pass * kRowsPerPass + lane / 8, lane % 8));
+    for (u32 pass = 0; pass < 2; pass++)
+      fill_at[pass] = kept(ring + lane / 8 * kTokenPitch + swizzled(pass * kRowsPerPass + lane / 8, lane % 8));
     SG_UNROLL
     for (u32 pass = 0; pass < kPasses; pass++)
-      rows[pass] = kept(row_of(args.x, args.x_axes, first_token + pass * kRowsPerPass + lane / 8) + column_in_line(lane) * column_stride);
+      rows[pass] = kept(row_of(args.x, args.x_axes, first_token + pass * kRowsPerPass + lane / 8) +
+                        column_in_line(lane) * column_stride);
     // Tokens past M repeat the last one; their sums are never stored.
     SG_UNROLL
     for (u32 t = 0; t < C::kTokenTiles; t++) {
@@ -62,8 +64,9 @@ class TokenRing {
     SG_UNROLL
     for (u32 pass = 0; pass < kPasses; pass++)
       copy_lines<C::kStep, C::kXVectors, Source::activation>(
-          fill_at[pass % 2] + pass * kRowsPerPass * kTokenPitch + slot * kSlotBytes, kept(rows[pass] + step * (C::kStep * column_stride)),
-          column_stride, columns_left - step * C::kStep, int(pass * kRowsPerPass) < tokens_left);
+          fill_at[pass % 2] + pass * kRowsPerPass * kTokenPitch + slot * kSlotBytes,
+          kept(rows[pass] + step * (C::kStep * column_stride)), column_stride, columns_left - step * C::kStep,
+          int(pass * kRowsPerPass) < tokens_left);
   }
 
   SG_DEVICE TokenOperands<C> read(u32 slot) const {

@@ -60,7 +60,8 @@ SG_DEVICE Patch read_packed(const LinearArgs& args, u32 strip, u32 first_column,
   constexpr u32 kTiles = kPatchColumns / P::kTileColumns;
   // This many consecutive values of a lane are sure to share a group.
   constexpr u32 kRun = F::kGroup % kPatchColumns == 0 ? kPatchValues : F::kGroup % 16 == 0 ? 4 : 1;
-  const u8* codes = args.weight.data + strip * args.weight.row_stride + u64(first_column / P::kTileColumns) * kTileBytes;
+  const u8* codes =
+      args.weight.data + strip * args.weight.row_stride + u64(first_column / P::kTileColumns) * kTileBytes;
   Vector tiles[kTiles];
   SG_UNROLL
   for (u32 t = 0; t < kTiles; t++) tiles[t] = load_constant<Vector>(codes + t * kTileBytes + lane * sizeof(Vector));
@@ -74,7 +75,8 @@ SG_DEVICE Patch read_packed(const LinearArgs& args, u32 strip, u32 first_column,
     SG_UNROLL
     for (u32 upper = 0; upper < 2; upper++) {
       const u32 pair = i / 2 * 2 + upper, word = pair / P::kPairsPerWord;
-      const u32 code = tiles[word / 4].word[word % 4] >> (pair % P::kPairsPerWord * F::kBits + i % 2 * 16) & P::kCodeMask;
+      const u32 bit = pair % P::kPairsPerWord * F::kBits + i % 2 * 16;
+      const u32 code = tiles[word / 4].word[word % 4] >> bit & P::kCodeMask;
       // The bits 0x4b000000 + n are the float 2^23 + n.
       const float integer = as_float(0x4b000000 | code) - as_float(0x4b000000 | group.zero(upper));
       const float scale = group.scale(upper);

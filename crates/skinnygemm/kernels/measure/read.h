@@ -23,7 +23,8 @@ SG_DEVICE void read_only(const ReadArgs& args) {
     Vector v[kInFlight] = {};
     SG_UNROLL
     for (u32 i = 0; i < kInFlight; i++)
-      if (first + i * threads < args.vectors) v[i] = load_constant<Vector>(args.data + (first + i * threads) * sizeof(Vector));
+      if (first + i * threads < args.vectors)
+        v[i] = load_constant<Vector>(args.data + (first + i * threads) * sizeof(Vector));
     SG_UNROLL
     for (u32 i = 0; i < kInFlight; i++) digest ^= v[i].word[0] ^ v[i].word[1] ^ v[i].word[2] ^ v[i].word[3];
   }

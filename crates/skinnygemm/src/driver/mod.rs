@@ -53,7 +53,7 @@ pub(crate) struct GemmOperand {
     pub alignment: usize,
 }
 
-/// `out [m, n] = x [m, k] · weight [n, k]ᵀ + bias [n]`, summed in f32 and rounded once.
+/// `out [m, n] = x [m, k] · weight [n, k]ᵀ`, summed in f32 and rounded once.
 #[derive(Clone, Copy, Debug)]
 pub(crate) struct GemmShape {
     pub m: usize,
@@ -62,8 +62,8 @@ pub(crate) struct GemmShape {
     pub x: GemmOperand,
     pub weight: GemmOperand,
     pub out: GemmOperand,
-    /// A bias has the type of `out`, and is aligned to 16.
-    pub has_bias: bool,
+    /// Whether what `out` holds is one more term of the sum.
+    pub adds_to_out: bool,
     pub most_workspace: usize,
 }
 
@@ -71,7 +71,6 @@ pub(crate) struct GemmAddresses {
     pub x: usize,
     pub weight: usize,
     pub out: usize,
-    pub bias: usize,
     pub workspace: usize,
 }
 

@@ -5,7 +5,7 @@ use super::{nvidia, rates, with_format};
 use crate::driver::Grid;
 use crate::error::Result;
 use crate::jit::Source;
-use crate::ops::{Call, Problem};
+use crate::ops::{Call, Problem, WeightClass};
 use crate::plan::{Config, Kernel, Launcher, Method, Offer, Precision, Queue};
 use crate::target::Target;
 use crate::tensor::Device;
@@ -14,6 +14,9 @@ use crate::weight::STRIP_ROWS;
 const WARPS: u32 = 8;
 /// Past this, blocks take several jobs each.
 const MOST_BLOCKS: usize = 1 << 20;
+/// A block's time for one column of its strip.
+const DENSE_COLUMN_US: f64 = 0.006;
+const PACKED_COLUMN_US: f64 = 0.0028;
 
 pub(super) struct Generic;
 
@@ -34,13 +37,12 @@ impl Kernel for Generic {
         let source = with_format(source, &problem.weight).dtype("kX", problem.x.dtype).number("kTokens", tokens);
         let blocks = (problem.n.div_ceil(STRIP_ROWS) * passes).min(MOST_BLOCKS);
         let grid = Grid::new([blocks, 1], WARPS * 4 * tokens * STRIP_ROWS as u32 * 4);
-        // Each pass costs about as much per weight as reading three bytes.
-        let pass_us = rates::memory_us(&gpu, 3.0 * problem.n as f64 * problem.k as f64 + rates::weight_bytes(problem));
+        let at_once = gpu.multiprocessors as usize * if tokens == 1 { 2 } else { 1 };
+        let waves = (problem.n.div_ceil(STRIP_ROWS) * passes).div_ceil(at_once);
+        let column_us = if let WeightClass::Dense { .. } = problem.weight { DENSE_COLUMN_US } else { PACKED_COLUMN_US };
         Ok(vec![Offer {
             config: Config([("tokens", tokens)][..].into()),
-            cost: 5.0 * rates::LAUNCH_US
-                + pass_us * passes as f64
-                + rates::products_us(&gpu, problem, rates::FLOAT_PRODUCTS / 8.0),
+            cost: rates::LAUNCH_US + waves as f64 * problem.k as f64 * column_us,
             precision: Precision::default(),
             copies: Vec::new(),
             method: Box::new(Planned { source, grid }),

@@ -1,4 +1,4 @@
-//! Rough rates for the cost rules, per multiprocessor and microsecond, from an H100. They only have to rank offers.
+//! Rough rates for the cost rules, per multiprocessor and microsecond, from an H200. They only have to rank offers.
 
 use crate::ops::Problem;
 use crate::target::Nvidia;
@@ -6,7 +6,7 @@ use crate::target::Nvidia;
 /// From the end of one kernel to the end of an empty one behind it.
 pub(super) const LAUNCH_US: f64 = 2.0;
 /// A multiprocessor's share of the bandwidth of device memory.
-pub(super) const MEMORY_BYTES: f64 = 23_000.0;
+pub(super) const MEMORY_BYTES: f64 = 32_000.0;
 /// Multiply-adds of 16-bit operands, as BLAS reaches them on tensor cores.
 pub(super) const TENSOR_PRODUCTS: f64 = 2_600_000.0;
 /// Multiply-adds of f32 operands.
@@ -17,9 +17,9 @@ pub(super) fn memory_us(gpu: &Nvidia, bytes: f64) -> f64 {
     bytes / (MEMORY_BYTES * f64::from(gpu.multiprocessors))
 }
 
-/// The time for the problem's multiply-adds at `rate`.
-pub(super) fn products_us(gpu: &Nvidia, problem: &Problem, rate: f64) -> f64 {
-    problem.m as f64 * problem.n as f64 * problem.k as f64 / (rate * f64::from(gpu.multiprocessors))
+/// The time for this many multiply-adds at `rate`.
+pub(super) fn products_us(gpu: &Nvidia, products: f64, rate: f64) -> f64 {
+    products / (rate * f64::from(gpu.multiprocessors))
 }
 
 pub(super) fn weight_bytes(problem: &Problem) -> f64 {

@@ -18,9 +18,6 @@ const CUBLAS_LT: Component = Component { title: "cuBLASLt", stem: "libcublasLt",
 const COMPUTE_32F: c_int = 68;
 const DESC_TRANSA: c_int = 3;
 const DESC_TRANSB: c_int = 4;
-const DESC_EPILOGUE: c_int = 7;
-const DESC_BIAS_POINTER: c_int = 8;
-const EPILOGUE_BIAS: u32 = 4;
 const PREF_MAX_WORKSPACE_BYTES: c_int = 1;
 const PREF_REDUCTION_SCHEME_MASK: c_int = 3;
 const PREF_MIN_ALIGNMENT_A_BYTES: c_int = 5;
@@ -96,8 +93,7 @@ impl Blas {
         Ok(Self { lt, handle, context })
     }
 
-    /// Made anew for each call, as it holds the address of the bias.
-    fn operation(&self, shape: &GemmShape, bias: usize) -> Result<Object> {
+    fn operation(&self, shape: &GemmShape) -> Result<Object> {
         let mut handle = 0;
         // SAFETY: each attribute is given with the type and size that the header states.
         unsafe {
@@ -108,10 +104,6 @@ impl Blas {
             };
             set(DESC_TRANSA, &i32::from(!shape.weight.transposed).to_ne_bytes())?;
             set(DESC_TRANSB, &i32::from(shape.x.transposed).to_ne_bytes())?;
-            if shape.has_bias {
-                set(DESC_EPILOGUE, &EPILOGUE_BIAS.to_ne_bytes())?;
-                set(DESC_BIAS_POINTER, &bias.to_ne_bytes())?;
-            }
             Ok(operation)
         }
     }
@@ -156,8 +148,7 @@ impl Blas {
     pub(super) fn prepare(&'static self, shape: &GemmShape) -> Result<Box<dyn Gemm>> {
         let GemmShape { m, n, k, .. } = *shape;
         let layouts = [self.layout(&shape.weight, n, k)?, self.layout(&shape.x, m, k)?, self.layout(&shape.out, m, n)?];
-        // The heuristic looks only at the alignment of the bias.
-        let (operation, preference) = (self.operation(shape, 16)?, self.preference(shape)?);
+        let (operation, preference) = (self.operation(shape)?, self.preference(shape)?);
         let (mut choice, mut found, [a, b, d]) = (Heuristic::default(), 0, layouts.each_ref().map(|layout| layout.0));
         // SAFETY: the descriptors are alive, and there is room for the one result asked for.
         self.context.enter_beside_capture(|_| unsafe {
@@ -180,13 +171,14 @@ impl Blas {
         if found == 0 {
             return Err(error!(Declined, "cuBLASLt has no algorithm for these operands"));
         }
-        Ok(Box::new(Prepared { blas: self, shape: *shape, layouts, choice }))
+        Ok(Box::new(Prepared { blas: self, beta: shape.adds_to_out.into(), operation, layouts, choice }))
     }
 }
 
 struct Prepared {
     blas: &'static Blas,
-    shape: GemmShape,
+    beta: f32,
+    operation: Object,
     layouts: [Object; 3],
     choice: Heuristic,
 }
@@ -198,7 +190,6 @@ impl Gemm for Prepared {
 
     unsafe fn run(&self, at: &GemmAddresses, stream: usize) -> Result<()> {
         let Blas { lt, handle, context } = self.blas;
-        let operation = self.blas.operation(&self.shape, at.bias)?;
         let [a, b, d] = self.layouts.each_ref().map(|layout| layout.0);
         let (algorithm, workspace_bytes) = (ptr::from_ref(&self.choice.algorithm), self.choice.workspace_bytes);
         // SAFETY: the caller vouches for the addresses. With a beta of 0, the old output is not read.
@@ -207,13 +198,13 @@ impl Gemm for Prepared {
                 lt,
                 cublasLtMatmul(
                     *handle,
-                    operation.0,
+                    self.operation.0,
                     &1.0,
                     at.weight,
                     a,
                     at.x,
                     b,
-                    &0.0,
+                    &self.beta,
                     at.out,
                     d,
                     at.out,

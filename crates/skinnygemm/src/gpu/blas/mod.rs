@@ -2,6 +2,9 @@
 //!
 //! An operand that BLAS cannot read is first written to a panel of scratch memory. An epilogue that it cannot do with
 //! one rounding takes f32 sums from a panel instead. Panels have a bounded size, so large problems go in pieces.
+//!
+//! BLAS's own bias option is not used: some of its algorithms round the sum before they add the bias. A bias that the
+//! output type holds exactly is written to the output first, and BLAS adds the products to it.
 
 mod launch;
 mod scheme;
@@ -15,7 +18,11 @@ use crate::plan::{Config, Kernel, Offer, Precision};
 use crate::target::{Nvidia, Target};
 
 /// What BLAS takes beyond moving the weight, on the smallest problems.
-const CALL_US: f64 = 6.0;
+const CALL_US: f64 = 3.5;
+/// The share of the bandwidth of memory that it reaches.
+const MEMORY_SHARE: f64 = 0.9;
+/// In f32, any batch of more than one token takes as long as this many.
+const LEAST_FLOAT_TOKENS: f64 = 128.0;
 
 pub(super) struct Blas;
 
@@ -52,13 +59,17 @@ fn cost(gpu: &Nvidia, scheme: &Scheme) -> f64 {
     let [m, n, k] = [problem.m, problem.n, problem.k].map(|size| size as f64);
     let (row_panels, token_panels) = (problem.n.div_ceil(scheme.rows) as f64, problem.m.div_ceil(scheme.tokens) as f64);
     let pieces = row_panels * token_panels;
-    let rate = if scheme.dtype == DType::F32 { rates::FLOAT_PRODUCTS } else { rates::TENSOR_PRODUCTS };
+    let (rate, tokens) = match scheme.dtype {
+        DType::F32 => (rates::FLOAT_PRODUCTS, if m > 1.0 { m.max(LEAST_FLOAT_TOKENS) } else { m }),
+        _ => (rates::TENSOR_PRODUCTS, m),
+    };
     let pass = |needed: bool, launches: f64, bytes: f64| {
         if needed { launches * rates::LAUNCH_US + rates::memory_us(gpu, bytes) } else { 0.0 }
     };
     pieces * CALL_US
-        + rates::products_us(gpu, problem, rate).max(rates::memory_us(gpu, (m + n) * k * size))
+        + rates::products_us(gpu, tokens * n * k, rate).max(rates::memory_us(gpu, (m + n) * k * size) / MEMORY_SHARE)
         + pass(scheme.weight.is_none(), row_panels, rates::weight_bytes(problem) + n * k * size)
         + pass(scheme.x.is_none(), pieces, 2.0 * m * k * size * row_panels)
         + pass(scheme.out.is_none(), pieces, 10.0 * m * n)
+        + pass(scheme.starts_from_bias(), pieces, 4.0 * m * n)
 }

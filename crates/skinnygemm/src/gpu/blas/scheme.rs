@@ -71,10 +71,8 @@ impl Scheme {
             }
         };
         let dtype = if in_x_type { x.dtype } else { DType::F32 };
-        let plain_bias = |bias: &MatrixClass| {
-            bias.dtype == dtype && out.dtype == dtype && bias.row_stride == Some(0) && bias.has_vector_rows()
-        };
-        let whole_epilogue = [dtype, DType::F32].contains(&out.dtype) && problem.bias.as_ref().is_none_or(plain_bias);
+        let fits_out = |bias: &MatrixClass| [bias.dtype, DType::F32].contains(&out.dtype);
+        let whole_epilogue = [dtype, DType::F32].contains(&out.dtype) && problem.bias.as_ref().is_none_or(fits_out);
         let mut scheme = Self {
             problem: *problem,
             dtype,
@@ -106,6 +104,11 @@ impl Scheme {
         Ok(scheme)
     }
 
+    /// Whether the bias is written to the output, for BLAS to add to.
+    pub(super) fn starts_from_bias(&self) -> bool {
+        self.out.is_some() && self.problem.bias.is_some()
+    }
+
     /// The bytes of a row of a panel of x or the weight.
     pub(super) fn operand_pitch(&self) -> usize {
         self.problem.k.next_multiple_of(PATCH_COLUMNS) * self.dtype.size()
@@ -126,7 +129,7 @@ impl Scheme {
             x: self.x.unwrap_or(panel(self.dtype, self.operand_pitch())),
             weight: self.weight.unwrap_or(panel(self.dtype, self.operand_pitch())),
             out: self.out.unwrap_or(panel(DType::F32, self.sum_pitch())),
-            has_bias: self.out.is_some() && self.problem.bias.is_some(),
+            adds_to_out: self.starts_from_bias(),
             most_workspace: WORKSPACE_BYTES,
         }
     }
