@@ -9,6 +9,8 @@ use smallvec::SmallVec;
 
 use crate::errors::{Argument, OrRaise};
 
+type Sizes = SmallVec<[usize; 4]>;
+
 /// The commonest first.
 const DTYPES: [DType; 12] = {
     use DType::*;
@@ -82,7 +84,7 @@ impl Torch {
         }
         let numbers =
             |tuple: Bound<'_, PyAny>| tuple.cast::<PyTuple>()?.iter_borrowed().map(|it| it.extract()).collect();
-        let layout = || -> PyResult<(usize, SmallVec<[usize; 4]>, SmallVec<[usize; 4]>)> {
+        let layout = || -> PyResult<(usize, Sizes, Sizes)> {
             let address = tensor.call_method0(intern!(py, "data_ptr"))?.extract()?;
             let shape: PyResult<_> = numbers(tensor.getattr(intern!(py, "shape"))?);
             Ok((address, shape?, numbers(tensor.call_method0(intern!(py, "stride"))?)?))

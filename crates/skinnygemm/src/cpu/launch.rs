@@ -85,10 +85,9 @@ impl Launcher for Launch {
             let failure = OnceLock::new();
             pool.run(n.div_ceil(block_rows), &|block| {
                 let rows = block * block_rows..n.min((block + 1) * block_rows);
+                let task = Task { call, rows, tokens: tokens.clone(), panel: &panel, pitch };
                 // SAFETY: the caller vouches for the addresses, and blocks write different outputs.
-                if let Err(error) =
-                    unsafe { self.run(&Task { call, rows, tokens: tokens.clone(), panel: &panel, pitch }) }
-                {
+                if let Err(error) = unsafe { self.run(&task) } {
                     failure.get_or_init(|| error);
                 }
             });

@@ -49,7 +49,7 @@ impl Kernel for Skinny {
         let tilings = Tiling::all(problem, &gpu)?;
         let offer = |tiling: Tiling| Offer {
             config: tiling.config(),
-            cost: rule::cost(&tiling, &gpu),
+            cost: rule::cost(&tiling),
             precision: Precision { tensor_cores: true, weight_rounded_to: None },
             copies: Vec::new(),
             method: Box::new(tiling),

@@ -14,6 +14,8 @@ const MOST_TOKEN_TILES: usize = 4;
 const LINE_BYTES: u32 = 128;
 
 const STRIPS: [u32; 6] = [1, 2, 3, 4, 6, 8];
+/// With weights of 8 bits or more, x is by then a small part of the traffic.
+const MOST_WIDE_STRIPS: u32 = 4;
 const WARPS: [u32; 3] = [4, 8, 16];
 const DEPTHS: [u32; 3] = [2, 3, 4];
 const SPLITS: [u32; 4] = [1, 2, 4, 8];
@@ -22,6 +24,7 @@ const STEPS: [u32; 2] = [64, 128];
 #[derive(Clone, Copy)]
 pub(super) struct Tiling {
     pub problem: Problem,
+    pub gpu: Nvidia,
     /// Strips of 16 rows that a cluster owns.
     pub strips: u32,
     /// Warps of a block. They split K.
@@ -46,24 +49,32 @@ impl Tiling {
         let mut all = Vec::new();
         for (strips, warps) in STRIPS.into_iter().flat_map(|strips| WARPS.map(|warps| (strips, warps))) {
             for (depth, split) in DEPTHS.into_iter().flat_map(|depth| SPLITS.map(|split| (depth, split))) {
-                let tilings =
-                    STEPS.map(|step| Self { problem: *problem, strips, warps, depth, split, step, token_tiles });
-                all.extend(tilings.into_iter().filter(|tiling| tiling.fits(gpu) && tiling.is_useful(gpu)));
+                let tilings = STEPS.map(|step| Self {
+                    problem: *problem,
+                    gpu: *gpu,
+                    strips,
+                    warps,
+                    depth,
+                    split,
+                    step,
+                    token_tiles,
+                });
+                all.extend(tilings.into_iter().filter(|tiling| tiling.fits() && tiling.is_useful()));
             }
         }
         Ok(all)
     }
 
-    fn fits(&self, gpu: &Nvidia) -> bool {
-        (self.split == 1 || gpu.has_clusters())
-            && self.shared_bytes() <= gpu.shared_bytes - Nvidia::RESERVED_SHARED_BYTES
+    fn fits(&self) -> bool {
+        (self.split == 1 || self.gpu.has_clusters())
+            && self.shared_bytes() <= self.gpu.shared_bytes - Nvidia::RESERVED_SHARED_BYTES
             && self.registers() <= Nvidia::MOST_THREAD_REGISTERS
             && self.blocks_by_registers() > 0
     }
 
     /// Leaves out what another configuration does better on any card: rows, warps or slots that stay idle, a split
     /// of K where the rows alone give several blocks to each multiprocessor, and steps of the wrong size.
-    fn is_useful(&self, gpu: &Nvidia) -> bool {
+    fn is_useful(&self) -> bool {
         let (steps, workers) = (self.steps(), self.warps * self.split);
         let step_suits = match self.problem.weight.bits() {
             4 => self.step == 128 || self.token_tiles > 1,
@@ -73,7 +84,8 @@ impl Tiling {
         (self.strips == 1 || self.strips as usize <= self.problem.n.div_ceil(STRIP_ROWS))
             && (workers == WARPS[0] || workers <= steps)
             && (self.depth == DEPTHS[0] || self.depth <= steps.div_ceil(workers))
-            && (self.split == 1 || self.blocks() <= 3.0 * f64::from(gpu.multiprocessors))
+            && (self.split == 1 || self.blocks() <= 3.0 * f64::from(self.gpu.multiprocessors))
+            && (self.strips <= MOST_WIDE_STRIPS || self.problem.weight.bits() == 4)
             && step_suits
     }
 
@@ -140,7 +152,7 @@ impl Tiling {
     /// room for what the format or a gather adds.
     fn registers(&self) -> u32 {
         let (per_strip, extra) = match self.problem.weight {
-            WeightClass::Dense { .. } => (4 * self.token_tiles + 6, 12),
+            WeightClass::Dense { .. } => (4 * self.token_tiles + 6, 16),
             WeightClass::Quantized { format, .. } => {
                 let plain = format.element().bits() == 4 && !format.is_asymmetric() && self.span() == self.step;
                 (8 * self.token_tiles + if plain { 6 } else { 14 }, if plain { 0 } else { 16 })
@@ -152,7 +164,6 @@ impl Tiling {
             .next_multiple_of(8)
     }
 
-    /// The blocks that the compiler must leave registers for.
     fn blocks_by_registers(&self) -> u32 {
         Nvidia::REGISTERS / self.threads() / self.registers()
     }
@@ -161,23 +172,26 @@ impl Tiling {
         matrix.has_vector_rows() && self.problem.k.is_multiple_of(8)
     }
 
-    pub(super) fn x_has_vectors(&self) -> bool {
+    fn x_has_vectors(&self) -> bool {
         self.is_whole_vectors(&self.problem.x)
     }
 
-    pub(super) fn borrowed(&self) -> Option<&MatrixClass> {
+    fn borrowed(&self) -> Option<&MatrixClass> {
         if let WeightClass::Dense { matrix, owned: false } = &self.problem.weight { Some(matrix) } else { None }
     }
 
     /// The rows of a `Weight` are padded with zeros.
-    pub(super) fn weight_has_vectors(&self) -> bool {
+    fn weight_has_vectors(&self) -> bool {
         self.borrowed().is_none_or(|matrix| self.is_whole_vectors(matrix))
     }
 
     /// The blocks that one multiprocessor holds at once.
-    pub(super) fn resident_blocks(&self, gpu: &Nvidia) -> u32 {
-        let by_memory = gpu.shared_bytes / (self.shared_bytes() + Nvidia::RESERVED_SHARED_BYTES);
-        by_memory.min(self.blocks_by_registers())
+    pub(super) fn resident_blocks(&self) -> u32 {
+        self.blocks_that_fit(self.shared_bytes())
+    }
+
+    fn blocks_that_fit(&self, shared_bytes: u32) -> u32 {
+        (self.gpu.shared_bytes / (shared_bytes + Nvidia::RESERVED_SHARED_BYTES)).min(self.blocks_by_registers())
     }
 
     pub(super) fn grid(&self) -> Grid {
@@ -192,7 +206,9 @@ impl Tiling {
 
     pub(super) fn source(&self) -> Source {
         let source = Source::new("decode/skinny.h", "skinny", "SkinnyArgs", self.warps);
-        with_format(source.resident_blocks(self.blocks_by_registers()), &self.problem.weight)
+        // The rings of x are left out, so that the kernel does not depend on M.
+        let most_blocks = self.blocks_that_fit(self.warps * self.depth * self.weight_slot_bytes());
+        with_format(source.resident_blocks(most_blocks), &self.problem.weight)
             .dtype("kX", self.problem.x.dtype)
             .flag("kXVectors", self.x_has_vectors())
             .flag("kOwned", self.borrowed().is_none())
