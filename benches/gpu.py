@@ -9,6 +9,7 @@ from typing import Any
 import host_costs
 import report
 import torch
+from operands import GROUP, ROUNDING, Layer, check
 
 import skinnygemm as sg
 from skinnygemm import _core
@@ -17,7 +18,6 @@ LAYER_SHAPES = [(4096, 4096), (6144, 4096), (28672, 4096), (4096, 14336), (1280,
 ROTATION_BYTES = 300 << 20
 LEAST_CALLS = 32
 REPLAYS = 15
-GROUP = 128
 MODES = ("chained", "separated")
 # Ours, its floor, and its peers.
 CONTESTS = {
@@ -49,36 +49,29 @@ def humming_layer(dense: torch.Tensor) -> Any:
     return layer
 
 
-def contenders(n: int, k: int, skipped: list[str]) -> tuple[dict[str, Contender], torch.Tensor]:
-    """Every kernel on the same values, which bf16 and int4 both hold exactly, and those values."""
-    codes = torch.randint(-8, 8, (n, k), dtype=torch.int8, device="cuda")
-    scales = torch.exp2(-torch.randint(7, 10, (n, k // GROUP), device="cuda").float()).bfloat16()
-    dense = codes.bfloat16() * scales.repeat_interleave(GROUP, dim=1)
-    int4_bytes = n * k // 2 + scales.nbytes
-
-    ours, ours_dense = sg.Weight.from_codes(codes, f"int4-g{GROUP}", scales), sg.quantize(dense, "bf16")
+def contenders(layer: Layer, skipped: list[str]) -> dict[str, Contender]:
+    dense, int4_bytes = layer.dense, layer.int4_bytes
+    ours, ours_dense = layer.int4(), sg.quantize(dense, "bf16")
     int4s = copies_of(lambda: _core.duplicate(ours), int4_bytes)
     weights = copies_of(lambda: _core.duplicate(ours_dense), dense.nbytes)
     tensors = copies_of(dense.clone, dense.nbytes)
-    unsigned = (codes + 8).to(torch.uint8)
+    unsigned = (layer.codes + 8).to(torch.uint8)
     packed = torch._convert_weight_to_int4pack(unsigned[:, ::2] << 4 | unsigned[:, 1::2], 8)
-    scales_and_zeros = torch.stack([scales.T, torch.zeros_like(scales.T)], dim=-1).contiguous()
-    torch_int4s = copies_of(lambda: (packed.clone(), scales_and_zeros.clone()), int4_bytes)
+    torch_int4s = copies_of(lambda: (packed.clone(), layer.scales_and_zeros()), int4_bytes)
 
-    rounding = 2**-8
     result = {
         "int4 floor": Contender(int4s, lambda _, w: _core.read_only(w, int4_bytes), None),
-        "int4": Contender(int4s, sg.linear, rounding),
+        "int4": Contender(int4s, sg.linear, ROUNDING),
         "torch int4": Contender(torch_int4s, lambda x, w: torch._weight_int4pack_mm(x, w[0], GROUP, w[1]), 0.01),
         "bf16 floor": Contender(weights, lambda _, w: _core.read_only(w, dense.nbytes), None),
-        "bf16 borrowed": Contender(tensors, sg.linear, rounding),
-        "bf16 Weight": Contender(weights, sg.linear, rounding),
+        "bf16 borrowed": Contender(tensors, sg.linear, ROUNDING),
+        "bf16 Weight": Contender(weights, sg.linear, ROUNDING),
         "cuBLAS bf16": Contender(tensors, torch.nn.functional.linear, 0.01),
     }
     if "Humming int4" not in skipped:
         # It quantizes the values again on a grid of its own, so its error is that of int4.
         result["Humming int4"] = Contender(copies_of(lambda: humming_layer(dense), int4_bytes), lambda x, w: w(x), 0.2)
-    return {name: it for name, it in result.items() if name not in skipped}, dense
+    return {name: it for name, it in result.items() if name not in skipped}
 
 
 def replay_us(call: Callable[[Any], Any], copies: list[Any]) -> float:
@@ -92,7 +85,7 @@ def replay_us(call: Callable[[Any], Any], copies: list[Any]) -> float:
         for copy in itertools.islice(itertools.cycle(copies), calls):
             call(copy)
         graph.capture_end()
-        events = [torch.cuda.Event(enable_timing=True) for _ in range(REPLAYS + 1)]  # type: ignore[no-untyped-call]
+        events = [torch.cuda.Event(enable_timing=True) for _ in range(REPLAYS + 1)]
         for event in events:
             graph.replay()
             event.record()
@@ -101,10 +94,7 @@ def replay_us(call: Callable[[Any], Any], copies: list[Any]) -> float:
 
 
 def measure(name: str, contender: Contender, x: torch.Tensor, exact: torch.Tensor) -> dict[str, float]:
-    if contender.tolerance is not None:
-        error = float((contender.call(x, contender.copies[0]).double() - exact).norm() / exact.norm())
-        if not error <= contender.tolerance:
-            raise SystemExit(f"{name} is wrong at M = {len(x)}: its relative error is {error:.2g}")
+    check(name, contender.call(x, contender.copies[0]), exact, contender.tolerance)
     small = torch.zeros(256, device="cuda")
     separator = replay_us(lambda _: small.add_(1), contender.copies)
     return {
@@ -114,20 +104,17 @@ def measure(name: str, contender: Contender, x: torch.Tensor, exact: torch.Tenso
 
 
 def main() -> None:
-    parser = report.parser(__doc__, LAYER_SHAPES, [1, 8, 16])
-    parser.add_argument("--skip", nargs="+", default=[], metavar="PEER", help='such as "Humming int4"')
-    parser.add_argument("--no-host-costs", action="store_true", help="leave out the times of the host")
-    options = parser.parse_args()
+    options = report.parser(__doc__, LAYER_SHAPES, [1, 8, 16]).parse_args()
     torch.manual_seed(0)
     torch.set_grad_enabled(False)
     print(f"{torch.cuda.get_device_name()}, PyTorch {torch.__version__}: µs a call, chained / separated", flush=True)
 
     cells: list[dict[str, Any]] = []
     for n, k in options.shapes:
-        field, dense = contenders(n, k, options.skip)
+        layer = Layer(n, k, "cuda")
+        field = contenders(layer, options.skip)
         for m in options.m:
-            x = torch.randn(m, k, device="cuda").bfloat16()
-            exact = x.double() @ dense.double().T
+            x, exact = layer.batch(m)
             cells.append(
                 {"n": n, "k": k, "m": m, "us": {name: measure(name, it, x, exact) for name, it in field.items()}}
             )
@@ -150,7 +137,7 @@ def main() -> None:
     summary = {
         title: [report.speedup(times, ours, against) for against in (peers, [floor]) for times in by_mode]
         for title, (ours, floor, all_peers) in CONTESTS.items()
-        if (peers := [peer for peer in all_peers if peer in names])
+        if ours in names and floor in names and (peers := [peer for peer in all_peers if peer in names])
     }
     report.print_table(
         ["Geometric mean", "Against the fastest peer", "Share of the floor"],

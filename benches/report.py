@@ -2,6 +2,7 @@
 
 import argparse
 import json
+import re
 import statistics
 from collections.abc import Iterable, Sequence
 from pathlib import Path
@@ -11,14 +12,18 @@ Shape = tuple[int, int]
 
 
 def parse_shape(text: str) -> Shape:
-    n, k = text.lower().split("x")
-    return int(n), int(k)
+    found = re.fullmatch(r"([1-9][0-9]*)[xX]([1-9][0-9]*)", text)
+    if found is None or int(found[1]) % 64 or int(found[2]) % 128:
+        raise argparse.ArgumentTypeError(f"{text!r} is not NxK; the peers need N a multiple of 64, and K of 128")
+    return int(found[1]), int(found[2])
 
 
 def parser(description: str | None, shapes: list[Shape], batches: list[int]) -> argparse.ArgumentParser:
     result = argparse.ArgumentParser(description=description)
     result.add_argument("--shapes", nargs="+", type=parse_shape, default=shapes, metavar="NxK")
     result.add_argument("--m", nargs="+", type=int, default=batches)
+    result.add_argument("--skip", nargs="+", default=[], metavar="PEER", help="columns to leave out, by name")
+    result.add_argument("--no-host-costs", action="store_true", help="leave out the times of the host")
     result.add_argument("--json", type=Path, help="also write every figure to this file")
     return result
 

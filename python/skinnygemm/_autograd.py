@@ -20,5 +20,5 @@ class _InferenceOnly(torch.autograd.Function):
 
 def refuse_gradient(result: torch.Tensor, inputs: list[torch.Tensor]) -> torch.Tensor:
     """Tie ``result`` to ``inputs``, so that a backward pass fails instead of silently leaving them out."""
-    tied: torch.Tensor = _InferenceOnly.apply([result], *inputs)  # type: ignore[no-untyped-call]
+    tied: torch.Tensor = _InferenceOnly.apply([result], *inputs)
     return tied
