@@ -34,13 +34,6 @@ enum Command {
 }
 
 fn main() -> ExitCode {
-    // Containers often set these to nothing, which the HTTP client would take for a proxy's name.
-    for name in ["ALL_PROXY", "all_proxy", "HTTPS_PROXY", "https_proxy", "HTTP_PROXY", "http_proxy"] {
-        if std::env::var_os(name).is_some_and(|value| value.is_empty()) {
-            // SAFETY: no other thread exists yet.
-            unsafe { std::env::remove_var(name) };
-        }
-    }
     let Arguments { command, json } = Arguments::parse();
     outcome::exit_code(match command {
         Command::Bench(problems) => bench::run(&problems, json),

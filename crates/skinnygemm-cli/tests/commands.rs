@@ -111,24 +111,44 @@ fn configs_read_the_same_however_they_were_saved() {
     }
 }
 
-/// Serves the model on loopback as the hub would, for as long as the tests run.
+/// Answers as a mirror of the hub does: only HEAD describes a file. The first download of one shard breaks off.
+fn answer(request: &[String], broken_off: &mut bool) -> Vec<u8> {
+    let reply = |status: &str, headers: String, body: &[u8]| {
+        [format!("HTTP/1.1 {status}\r\n{headers}connection: close\r\n\r\n").as_bytes(), body].concat()
+    };
+    let [method, path, _] = request[0].split(' ').collect::<Vec<_>>()[..] else { panic!("{request:?}") };
+    if let Some(rest) = path.strip_prefix("/renamed/") {
+        return reply("307 Moved", format!("location: /some/{rest}\r\ncontent-length: 0\r\n"), b"");
+    }
+    let wanted = path.strip_prefix("/some/model/resolve/").and_then(|rest| rest.split_once('/'));
+    let Some((name, body)) = model_files().into_iter().find(|(name, _)| wanted.is_some_and(|it| it.1 == *name)) else {
+        return reply("404 Not Found", "content-length: 0\r\n".into(), b"");
+    };
+    let length = |body: &[u8]| format!("content-length: {}\r\n", body.len());
+    let from = request.iter().find_map(|line| line.strip_prefix("range: bytes=")?.strip_suffix('-')?.parse().ok());
+    match (method, from) {
+        ("HEAD", _) => {
+            let described = format!("etag: W/\"{}\"\r\nx-repo-commit: abc123\r\n", name.replace('.', "-"));
+            reply("200 OK", described + &length(&body), b"")
+        }
+        (_, Some(from)) => reply("206 Partial Content", length(&body[from..]), &body[from..]),
+        _ if name == "b.safetensors" => {
+            assert!(!std::mem::replace(broken_off, true), "the download starts again");
+            reply("200 OK", length(&body), &body[..1000])
+        }
+        _ => reply("200 OK", length(&body), &body),
+    }
+}
+
+/// Serves the model on loopback for as long as the tests run.
 fn mock_hub() -> String {
     let listener = TcpListener::bind("127.0.0.1:0").unwrap();
-    let address = format!("http://{}", listener.local_addr().unwrap());
+    let (address, mut broken_off) = (format!("http://{}", listener.local_addr().unwrap()), false);
     std::thread::spawn(move || {
         for mut stream in listener.incoming().flatten() {
             let request: Vec<_> =
                 BufReader::new(&stream).lines().map_while(Result::ok).take_while(|line| !line.is_empty()).collect();
-            let found = model_files()
-                .into_iter()
-                .find(|(name, _)| request[0].contains(&format!("/some/model/resolve/main/{name} ")));
-            let (status, name, body) =
-                found.map_or(("404 Not Found", "", vec![]), |(name, body)| ("200 OK", name, body));
-            let len = body.len();
-            let head = format!(
-                "HTTP/1.1 {status}\r\netag: {name}\r\nx-repo-commit: 1\r\ncontent-range: bytes 0-0/{len}\r\ncontent-length: {len}\r\nconnection: close\r\n\r\n"
-            );
-            let _client_may_hang_up = stream.write_all(&[head.as_bytes(), &body].concat());
+            stream.write_all(&answer(&request, &mut broken_off)).unwrap();
         }
     });
     address
@@ -136,18 +156,25 @@ fn mock_hub() -> String {
 
 #[test]
 #[cfg_attr(not(feature = "hub"), ignore = "built without the hub")]
-fn a_hub_id_is_fetched_once() {
+fn a_hub_id_is_fetched_once_and_a_broken_download_goes_on() {
     let (folder, hub) = (folder_with(&[]), mock_hub());
     let mut online = vec![("HF_HUB_OFFLINE", "0"), ("HF_ENDPOINT", &*hub)];
     online.extend(
         ["ALL_PROXY", "all_proxy", "HTTPS_PROXY", "https_proxy", "HTTP_PROXY", "http_proxy"].map(|name| (name, "")),
     );
-    for settings in [&online[..], &[]] {
-        assert_eq!(layers(&json_of(&run("explain some/model --m 1 --json", folder.path(), settings))), model_layers());
+    for (id, cause) in [("renamed", "stopped after 1000 bytes"), ("other", "has no safetensors model of that id")] {
+        let output = run(&format!("explain {id}/model"), folder.path(), &online);
+        let message = String::from_utf8_lossy(&output.stderr);
+        assert!(output.status.code() == Some(2) && message.contains(cause), "{message}");
     }
-    let missing = run("bench other/model", folder.path(), &online);
-    assert_eq!(missing.status.code(), Some(2));
-    assert!(String::from_utf8_lossy(&missing.stderr).contains("the hub has no safetensors model of that id"));
+    for settings in [&online[..], &[]] {
+        let output = run("explain renamed/model --m 1 --json", folder.path(), settings);
+        assert_eq!(layers(&json_of(&output)), model_layers());
+    }
+    for (name, bytes) in model_files() {
+        let snapshot = folder.path().join("hf/hub/models--renamed--model/snapshots/abc123");
+        assert!(fs::read(snapshot.join(name)).unwrap() == bytes, "{name}");
+    }
 }
 
 #[test]

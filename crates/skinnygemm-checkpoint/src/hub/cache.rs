@@ -1,0 +1,63 @@
+//! One model's folder in the cache that Hugging Face's own tools use.
+//!
+//! `blobs/TAG` holds a file's bytes, `snapshots/COMMIT/NAME` links to it, and `refs/main` names a commit.
+
+use std::fs::{self, File};
+use std::io;
+use std::os::unix::fs::symlink;
+use std::path::{Component, Path, PathBuf};
+
+use super::client::{Description, Failure, is_digest};
+
+pub(super) struct Cache(PathBuf);
+
+impl Cache {
+    pub(super) fn new(root: &Path, id: &str) -> Self {
+        Self(root.join(format!("models--{}", id.replace('/', "--"))))
+    }
+
+    /// The commit that an earlier download was of.
+    pub(super) fn commit(&self) -> Option<String> {
+        let text = fs::read_to_string(self.0.join("refs/main")).ok()?;
+        Some(text.trim().to_owned()).filter(|commit| is_digest(commit))
+    }
+
+    fn snapshot(&self, commit: &str, name: &str) -> PathBuf {
+        self.0.join("snapshots").join(commit).join(name)
+    }
+
+    pub(super) fn find(&self, name: &str) -> Option<PathBuf> {
+        Some(self.snapshot(&self.commit()?, name)).filter(|path| path.is_file())
+    }
+
+    /// Adds a file, unless its bytes are there. `complete` gets what an earlier attempt left.
+    pub(super) fn add(
+        &self,
+        name: &str,
+        file: &Description,
+        complete: impl FnOnce(&mut File) -> Result<(), Failure>,
+    ) -> Result<PathBuf, Failure> {
+        let (blobs, refs, link) = (self.0.join("blobs"), self.0.join("refs"), self.snapshot(&file.commit, name));
+        let in_cache = |cause: io::Error| format!("cannot write to {:?}: {cause}", self.0);
+        let folders = [&blobs, &refs, link.parent().expect("a snapshot is a folder")];
+        folders.into_iter().try_for_each(fs::create_dir_all).map_err(in_cache)?;
+        // Processes that want the same model take turns.
+        let lock = File::create(self.0.join(".skinnygemm.lock")).map_err(in_cache)?;
+        lock.lock().map_err(in_cache)?;
+
+        let (blob, part) = (blobs.join(&file.tag), blobs.join(format!("{}.part", file.tag)));
+        if !blob.is_file() {
+            complete(&mut File::options().create(true).write(true).truncate(false).open(&part).map_err(in_cache)?)?;
+            fs::rename(&part, &blob).map_err(in_cache)?;
+        }
+        if !link.is_file() {
+            let depth = Path::new(name).components().filter(|part| matches!(part, Component::Normal(_))).count();
+            let _may_be_absent = fs::remove_file(&link);
+            symlink(format!("{}blobs/{}", "../".repeat(depth + 1), file.tag), &link).map_err(in_cache)?;
+        }
+        if self.commit().is_none() {
+            fs::write(refs.join("main"), &file.commit).map_err(in_cache)?;
+        }
+        Ok(link)
+    }
+}
