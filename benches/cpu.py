@@ -28,9 +28,9 @@ THREADS = int(os.environ.get("SKINNYGEMM_THREADS") or len(os.sched_getaffinity(0
 LOSSY = 0.03
 # Ours, and what it is compared with.
 CONTESTS = {
-    "bf16 against the floor": ("bf16", ["bf16 floor"]),
+    "bf16 against the floor": ("bf16", ["bf16 read ×1", "bf16 read ×8"]),
     "bf16 against the fastest peer": ("bf16", ["torch bf16", "ggml bf16"]),
-    "int4 against the floor": ("int4", ["int4 floor"]),
+    "int4 against the floor": ("int4", ["int4 read ×1", "int4 read ×8"]),
     "int4 against ORT level 1": ("int4", ["ORT level 1"]),
     "int4 against the fastest exact peer": ("int4", ["ORT level 1", "torch int4"]),
     "int4 against the fastest lossy peer": ("int4", ["ORT level 4", "ggml Q4_0"]),
@@ -57,11 +57,15 @@ def rotating(make: Callable[[], Any], nbytes: int, call: Callable[..., Any], tol
     return Contender(len(copies), lambda x: lambda: [call(x, copy) for copy in copies][-1], tolerance)
 
 
-def ours(weight: sg.Weight, nbytes: int, floor: bool) -> Contender:
-    make = partial(_core.duplicate, weight)
-    if floor:
-        return rotating(make, nbytes, lambda _, copy: _core.read_only(copy, nbytes), None)
-    return rotating(make, nbytes, sg.linear, ROUNDING)
+def ours(weight: sg.Weight, nbytes: int) -> Contender:
+    return rotating(partial(_core.duplicate, weight), nbytes, sg.linear, ROUNDING)
+
+
+def floor(weight: sg.Weight, nbytes: int, streams: int) -> Contender:
+    def call(_: torch.Tensor, copy: sg.Weight) -> None:
+        _core.read_only(copy, nbytes, overlapped=streams > 1)
+
+    return rotating(partial(_core.duplicate, weight), nbytes, call, None)
 
 
 def torch_int4(layer: Layer) -> Contender:
@@ -87,13 +91,16 @@ def onnx_runtime(layer: Layer, level: int) -> Contender:
         "layers",
         [helper.make_tensor_value_info("x", TensorProto.FLOAT, ["m", k])],
         [helper.make_tensor_value_info(f"y{i}", TensorProto.FLOAT, ["m", n]) for i in copies],
-        [numpy_helper.from_array(part.numpy(), f"{name}{i}") for i in copies for name, part in parts.items()],
+        # It would keep equal copies only once, so all but the last have their rows turned.
+        [
+            numpy_helper.from_array(part.roll(copies[-1] - i, 0).numpy(), f"{name}{i}")
+            for i in copies
+            for name, part in parts.items()
+        ],
     )
     versions = [helper.make_opsetid("", 21), helper.make_opsetid("com.microsoft", 1)]
     options = onnxruntime.SessionOptions()
     options.intra_op_num_threads = THREADS
-    # It would merge the copies.
-    options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
     model = helper.make_model(graph, opset_imports=versions, ir_version=10).SerializeToString()
     runtime = onnxruntime.InferenceSession(model, options, providers=["CPUExecutionProvider"])
 
@@ -113,13 +120,15 @@ def ggml_peer(layer: Layer, kind: int) -> Contender:
 def contenders(layer: Layer, skipped: list[str]) -> dict[str, Contender]:
     dense, int4 = layer.dense, layer.int4()
     makers: dict[str, Callable[[], Contender]] = {
-        "int4 floor": lambda: ours(int4, layer.int4_bytes, floor=True),
-        "int4": lambda: ours(int4, layer.int4_bytes, floor=False),
+        "int4 read ×1": lambda: floor(int4, layer.int4_bytes, 1),
+        "int4 read ×8": lambda: floor(int4, layer.int4_bytes, 8),
+        "int4": lambda: ours(int4, layer.int4_bytes),
         "ORT level 1": lambda: onnx_runtime(layer, 1),
         "torch int4": lambda: torch_int4(layer),
         "ORT level 4": lambda: onnx_runtime(layer, 4),
         "ggml Q4_0": lambda: ggml_peer(layer, ggml.Q4_0),
-        "bf16 floor": lambda: ours(sg.quantize(dense, "bf16"), dense.nbytes, floor=True),
+        "bf16 read ×1": lambda: floor(sg.quantize(dense, "bf16"), dense.nbytes, 1),
+        "bf16 read ×8": lambda: floor(sg.quantize(dense, "bf16"), dense.nbytes, 8),
         "bf16": lambda: rotating(dense.clone, dense.nbytes, sg.linear, ROUNDING),
         "torch bf16": lambda: rotating(dense.clone, dense.nbytes, torch.nn.functional.linear, 0.01),
         "ggml bf16": lambda: ggml_peer(layer, ggml.BF16),

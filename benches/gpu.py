@@ -60,10 +60,10 @@ def contenders(layer: Layer, skipped: list[str]) -> dict[str, Contender]:
     torch_int4s = copies_of(lambda: (packed.clone(), layer.scales_and_zeros()), int4_bytes)
 
     result = {
-        "int4 floor": Contender(int4s, lambda _, w: _core.read_only(w, int4_bytes), None),
+        "int4 floor": Contender(int4s, lambda _, w: _core.read_only(w, int4_bytes, overlapped=True), None),
         "int4": Contender(int4s, sg.linear, ROUNDING),
         "torch int4": Contender(torch_int4s, lambda x, w: torch._weight_int4pack_mm(x, w[0], GROUP, w[1]), 0.01),
-        "bf16 floor": Contender(weights, lambda _, w: _core.read_only(w, dense.nbytes), None),
+        "bf16 floor": Contender(weights, lambda _, w: _core.read_only(w, dense.nbytes, overlapped=True), None),
         "bf16 borrowed": Contender(tensors, sg.linear, ROUNDING),
         "bf16 Weight": Contender(weights, sg.linear, ROUNDING),
         "cuBLAS bf16": Contender(tensors, torch.nn.functional.linear, 0.01),

@@ -20,5 +20,6 @@ class _InferenceOnly(torch.autograd.Function):
 
 def refuse_gradient(result: torch.Tensor, inputs: list[torch.Tensor]) -> torch.Tensor:
     """Tie ``result`` to ``inputs``, so that a backward pass fails instead of silently leaving them out."""
-    tied: torch.Tensor = _InferenceOnly.apply([result], *inputs)
+    apply: Any = _InferenceOnly.apply
+    tied: torch.Tensor = apply([result], *inputs)
     return tied

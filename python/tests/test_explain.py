@@ -9,7 +9,7 @@ def test_a_plan_accounts_for_every_kernel():
     weight = integers(64, 256)
     plan = sg.explain(sg.linear, integers(1, 256), weight.T.contiguous().T)
     assert (plan.kernel, plan.source, plan.emulated, plan.copies) == ("generic", "rule", False, [])
-    assert set(plan.rejected) == {"avx2", "portable"}
+    assert set(plan.rejected) >= {"avx2", "portable"}
     assert "128 bytes apart" in plan.rejected["portable"]
     assert plan.rejected["portable"] in str(plan)
 

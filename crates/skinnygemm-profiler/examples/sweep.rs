@@ -34,7 +34,7 @@ fn main() -> Result<(), Box<dyn Error>> {
             Layer::new(&random_weight(n.parse()?, k.parse()?, format.parse()?, settings.dtype)?, &settings)?;
         let first = layer.rotation.weight().clone();
         // Stands in for the small kernel that follows a layer in a model.
-        let separate = |stream: &Stream| internal::read_only(&first, 1024, false, stream);
+        let separate = |stream: &Stream| internal::read_only(&first, 1024, internal::Reading::Plain, stream);
         let [separator] = layer.rotation.time([&mut |_, stream| separate(stream)])?;
         for m in batches.split(',') {
             let mut batch = layer.batch(m.parse()?)?;

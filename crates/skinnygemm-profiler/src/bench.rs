@@ -1,6 +1,7 @@
 //! Verifies a layer, then times it beside the floor.
 
 use serde::Serialize;
+use skinnygemm::internal::Reading;
 use skinnygemm::{DType, Device, Error, ErrorKind, Format, Linear, Plan, Result, Stream, Tensor, Weight, internal};
 
 use crate::data;
@@ -166,8 +167,12 @@ impl Layer {
         let verdict = self.verify(&mut batch, &plan, kernel)?;
         let bytes = stored_bytes(weight.format(), n, k);
         let mut call = |weight: &Weight, stream: &Stream| batch.run(weight, kernel, stream);
-        let mut floor = |weight: &Weight, stream: &Stream| internal::read_only(weight, bytes, true, stream);
-        let times = verdict.is_ok().then(|| self.rotation.time([&mut call, &mut floor])).transpose()?;
+        let floor =
+            |reading| move |weight: &Weight, stream: &Stream| internal::read_only(weight, bytes, reading, stream);
+        let [mut plain, mut overlapped] = [Reading::Plain, Reading::Overlapped].map(floor);
+        let times =
+            verdict.is_ok().then(|| self.rotation.time([&mut call, &mut plain, &mut overlapped])).transpose()?;
+        let times = times.map(|[us, plain, overlapped]| [us, plain.min(overlapped)]);
         Ok(Row {
             m,
             n,

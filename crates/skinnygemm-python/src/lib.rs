@@ -34,9 +34,10 @@ fn duplicate(py: Python<'_>, weight: &PyWeight) -> PyResult<PyWeight> {
 
 /// For the benchmarks: only reads the first bytes of a weight, on PyTorch's current stream.
 #[pyfunction]
-fn read_only(py: Python<'_>, weight: &PyWeight, nbytes: usize) -> PyResult<()> {
+fn read_only(py: Python<'_>, weight: &PyWeight, nbytes: usize, overlapped: bool) -> PyResult<()> {
     let stream = torch::current_stream(py, weight.0.device())?;
-    internal::read_only(&weight.0, nbytes, true, &stream).or_raise(py)
+    let reading = if overlapped { internal::Reading::Overlapped } else { internal::Reading::Plain };
+    internal::read_only(&weight.0, nbytes, reading, &stream).or_raise(py)
 }
 
 #[pymodule]

@@ -100,16 +100,25 @@ pub fn duplicate(weight: &Weight, device: Device) -> Result<Weight> {
     weight.copy_to(device)
 }
 
-/// Queues a kernel that reads the first `bytes` of a weight, down to a multiple of 16, and does nothing else.
-/// Unless `dependent`, it waits for the previous kernel before it starts, as PyTorch's kernels do.
-pub fn read_only(weight: &Weight, bytes: usize, dependent: bool, stream: &Stream) -> Result<()> {
+/// A way to read a weight and do nothing else. Processors differ in which is fastest.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Reading {
+    /// One stream to a CPU thread. A GPU waits for the previous kernel before it starts, as PyTorch's kernels do.
+    Plain,
+    /// Eight streams to a CPU thread. A GPU starts while the previous kernel still runs.
+    Overlapped,
+}
+
+/// Queues a kernel that reads the first `bytes` of a weight, down to a whole vector or cache line.
+pub fn read_only(weight: &Weight, bytes: usize, reading: Reading, stream: &Stream) -> Result<()> {
     ensure!(bytes <= weight.nbytes(), InvalidArgument, "{weight:?} has no {bytes} bytes");
     ensure!(stream.device() == weight.device(), InvalidArgument, "{weight:?} and the stream are on different devices");
     // SAFETY: the bytes lie within the weight.
     unsafe {
-        match weight.device() {
-            Device::Cpu => crate::cpu::read_only(weight.address(), bytes),
-            _ => crate::gpu::read_only(weight.address(), bytes, dependent, stream),
+        match (weight.device(), reading) {
+            (Device::Cpu, Reading::Plain) => crate::cpu::read_only::<1>(weight.address(), bytes),
+            (Device::Cpu, Reading::Overlapped) => crate::cpu::read_only::<8>(weight.address(), bytes),
+            _ => crate::gpu::read_only(weight.address(), bytes, reading == Reading::Overlapped, stream),
         }
     }
 }

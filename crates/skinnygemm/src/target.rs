@@ -15,12 +15,14 @@ pub(crate) enum Processor {
     Nvidia(Nvidia),
 }
 
-/// A CPU instruction set.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+/// A CPU instruction set. Each includes those before it.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
 pub(crate) enum Level {
     Portable,
     /// With FMA and F16C.
     Avx2,
+    /// With BW, VL and VNNI.
+    Avx512,
 }
 
 impl Level {
@@ -28,6 +30,7 @@ impl Level {
         match self {
             Level::Portable => "portable",
             Level::Avx2 => "avx2",
+            Level::Avx512 => "avx512",
         }
     }
 
@@ -35,7 +38,11 @@ impl Level {
     pub(crate) fn detect() -> Self {
         #[cfg(target_arch = "x86_64")]
         if is_x86_feature_detected!("avx2") && is_x86_feature_detected!("fma") && is_x86_feature_detected!("f16c") {
-            return Level::Avx2;
+            let wide = is_x86_feature_detected!("avx512f")
+                && is_x86_feature_detected!("avx512bw")
+                && is_x86_feature_detected!("avx512vl")
+                && is_x86_feature_detected!("avx512vnni");
+            return if wide { Level::Avx512 } else { Level::Avx2 };
         }
         Level::Portable
     }
@@ -77,9 +84,10 @@ const fn nvidia(capability: u32, multiprocessors: u32, shared_kib: u32) -> Targe
 }
 
 /// A named GPU target has the size of a typical card. A present device reports its own.
-const TABLE: [Target; 8] = [
+const TABLE: [Target; 9] = [
     Target(Processor::Cpu(Level::Portable)),
     Target(Processor::Cpu(Level::Avx2)),
+    Target(Processor::Cpu(Level::Avx512)),
     nvidia(80, 108, 164),  // A100
     nvidia(86, 84, 100),   // A40
     nvidia(89, 142, 100),  // L40S

@@ -15,7 +15,7 @@ pub(super) struct Avx2(());
 
 impl Avx2 {
     pub(super) fn detect() -> Option<Self> {
-        (Level::detect() == Level::Avx2).then_some(Self(()))
+        (Level::detect() >= Level::Avx2).then_some(Self(()))
     }
 
     /// # Safety
@@ -89,6 +89,6 @@ impl Simd for Avx2 {
 
     #[inline(always)]
     fn prefetch(self, address: *const u8) {
-        unsafe { _mm_prefetch::<_MM_HINT_T0>(address.cast()) }
+        unsafe { _mm_prefetch::<_MM_HINT_T1>(address.cast()) }
     }
 }

@@ -6,9 +6,6 @@ use super::work::{Routine, Task};
 use crate::dtype::DType;
 use crate::ops::Matrix;
 
-/// How far ahead of the loads each row is prefetched.
-const PREFETCH_BYTES: usize = 512;
-
 pub(super) struct Dense<'a> {
     pub task: &'a Task<'a>,
     pub weight: &'a Matrix,
@@ -66,13 +63,14 @@ impl Dense<'_> {
             x[t] = task.x(first_token + t);
         }
 
+        let next = rows[0].wrapping_offset(ROWS as isize * self.weight.row_stride().unwrap_or(0));
         let mut sums = [[simd.splat(0.0); ROWS]; TOKENS];
         let (line, mut column) = (64 / size, 0);
         // SAFETY: whole vectors are read below K, and the rest of a row is copied first. The panel is padded.
         unsafe {
             while column + line <= k {
                 for r in 0..ROWS {
-                    simd.prefetch(rows[r].wrapping_add(column * size + PREFETCH_BYTES));
+                    simd.prefetch(next.wrapping_add(column * size * ROWS + r * 64));
                 }
                 for i in 0..line / LANES {
                     step(simd, dtype, &rows, column + i * LANES, &x, column + i * LANES, &mut sums);

@@ -6,24 +6,23 @@ use crate::error::Result;
 use crate::target::Level;
 use crate::threads::Pool;
 
-/// One core reads faster from several places at once than from one.
-const STREAMS: usize = 8;
 const LINE: usize = 64;
-const PREFETCH_BYTES: usize = 512;
+/// How far ahead all streams together are prefetched.
+const PREFETCH_BYTES: usize = 4096;
 
-struct Read {
+struct Read<const STREAMS: usize> {
     address: usize,
     lines: usize,
 }
 
-impl Routine for Read {
+impl<const STREAMS: usize> Routine for Read<STREAMS> {
     #[inline(always)]
     unsafe fn run<S: Simd>(self, simd: S) {
         let (per_stream, mut digests) = (self.lines.div_ceil(STREAMS), [simd.splat(0.0); STREAMS]);
         for step in 0..per_stream {
             for (stream, digest) in digests.iter_mut().enumerate() {
                 let line = (self.address + (stream * per_stream + step).min(self.lines - 1) * LINE) as *const u8;
-                simd.prefetch(line.wrapping_add(PREFETCH_BYTES));
+                simd.prefetch(line.wrapping_add(PREFETCH_BYTES / STREAMS));
                 // SAFETY: the line is one of those given. The mask leaves normal numbers, which add at full speed.
                 let (low, high) = unsafe { (simd.load_f32(line), simd.load_f32(line.add(4 * LANES))) };
                 *digest = simd.add(*digest, simd.add(simd.and(low, 0x3f80_0000), simd.and(high, 0x3f80_0000)));
@@ -33,15 +32,20 @@ impl Routine for Read {
     }
 }
 
+/// Each thread reads from `STREAMS` places at once.
+///
 /// # Safety
 /// The bytes must be readable.
-pub(crate) unsafe fn read_only(address: usize, bytes: usize) -> Result<()> {
+pub(crate) unsafe fn read_only<const STREAMS: usize>(address: usize, bytes: usize) -> Result<()> {
     let (pool, lines) = (Pool::get()?, bytes / LINE);
     let per_task = lines.div_ceil(4 * pool.threads()).max(1024);
     pool.run(lines.div_ceil(per_task), &|task| {
         let first = task * per_task;
         // SAFETY: the caller vouches for the bytes.
-        unsafe { Read { address: address + first * LINE, lines: per_task.min(lines - first) }.run_at(Level::detect()) };
+        unsafe {
+            Read::<STREAMS> { address: address + first * LINE, lines: per_task.min(lines - first) }
+                .run_at(Level::detect())
+        };
     });
     Ok(())
 }

@@ -1,26 +1,58 @@
-//! Any weight: decodes a task's few rows to f32, then runs the dense loops on them.
+//! The kernel that takes any weight: it decodes a few rows to f32, then runs the dense loops on them.
 
 use super::dense::Dense;
+use super::panels::{ROW_UNIT, for_each_panel, share_rows};
 use super::simd::{Simd, load_one, widen};
 use super::work::{Routine, Task};
+use super::{level_of, offer, streaming};
 use crate::dtype::DType;
 use crate::error::Result;
-use crate::ops::{CallWeight, Matrix};
+use crate::ops::{Call, CallWeight, Matrix, Problem};
+use crate::plan::{Kernel, Launcher, Offer, Queue};
+use crate::target::{Level, Target};
 use crate::tensor::filled_vec;
 use crate::weight::{STRIP_ROWS, Weight};
 
+/// Its time, as a multiple of the portable streaming kernel's.
+const SLOWDOWN: f64 = 3.0;
 /// Rows are gathered this many columns at a time, so that a transposed weight's lines are used while in L1.
 const COLUMNS: usize = 16;
 
-pub(super) struct Gather<'a> {
-    task: &'a Task<'a>,
-    values: Vec<f32>,
+pub(super) struct Generic;
+
+impl Kernel for Generic {
+    fn name(&self) -> &'static str {
+        "generic"
+    }
+
+    fn is_fallback(&self) -> bool {
+        true
+    }
+
+    fn offers(&self, problem: &Problem, target: &Target) -> Result<Vec<Offer>, String> {
+        Ok(offer(SLOWDOWN * streaming::cost(Level::Portable, problem), Ready(level_of(target))))
+    }
 }
 
-impl<'a> Gather<'a> {
-    pub(super) fn new(task: &'a Task<'a>) -> Result<Self> {
-        Ok(Self { task, values: filled_vec(0.0, task.rows.len() * task.pitch)? })
+#[derive(Clone, Copy)]
+struct Ready(Level);
+
+impl Launcher for Ready {
+    unsafe fn launch(&self, call: &Call<'_>, _: &Queue<'_>) -> Result<()> {
+        let block = |task: &Task<'_>| {
+            let values = filled_vec(0.0, task.rows.len() * task.pitch)?;
+            // SAFETY: the caller vouches for the addresses, and blocks write different outputs.
+            unsafe { Gather { task, values }.run_at(self.0) };
+            Ok(())
+        };
+        // SAFETY: as above.
+        unsafe { for_each_panel(call, self.0, |panel| share_rows(panel, ROW_UNIT, block)) }
     }
+}
+
+struct Gather<'a> {
+    task: &'a Task<'a>,
+    values: Vec<f32>,
 }
 
 /// # Safety

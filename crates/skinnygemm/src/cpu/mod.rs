@@ -1,77 +1,71 @@
-//! The CPU kernels: written once over eight-lane vectors, and built for each instruction set.
+//! The CPU kernels. Most are written once over eight-lane vectors, and built for each instruction set.
 
 #[cfg(target_arch = "x86_64")]
 mod avx2;
 mod dense;
 mod floor;
 mod generic;
-mod launch;
+#[cfg(target_arch = "x86_64")]
+mod integer;
 mod packed;
+mod panels;
 mod portable;
 mod simd;
+mod streaming;
 mod work;
 
 pub(crate) use floor::read_only;
-use launch::Launch;
+use streaming::Streaming;
 
-use crate::ops::{Problem, WeightClass};
-use crate::plan::{Config, Kernel, Offer, Precision};
+use crate::error::Result;
+use crate::plan::{Config, Kernel, Launcher, Method, Offer, Precision};
 use crate::target::{Level, Processor, Target};
+use crate::tensor::Device;
+use crate::weight::Format;
 
-pub(crate) const KERNELS: &[&dyn Kernel] = &[&Streaming(Level::Avx2), &Streaming(Level::Portable), &Generic];
+pub(crate) const KERNELS: &[&dyn Kernel] = &[
+    #[cfg(target_arch = "x86_64")]
+    &integer::Integer(Level::Avx512),
+    #[cfg(target_arch = "x86_64")]
+    &integer::Integer(Level::Avx2),
+    &Streaming(Level::Avx2),
+    &Streaming(Level::Portable),
+    &generic::Generic,
+];
 
-fn offer(cost: f64, launch: Launch) -> Vec<Offer> {
-    vec![Offer {
-        config: Config::default(),
-        cost,
-        precision: Precision::default(),
-        copies: Vec::new(),
-        method: Box::new(launch),
-    }]
+/// A launcher that has nothing to load.
+struct Builtin<L>(L);
+
+impl<L: Launcher + Copy + 'static> Method for Builtin<L> {
+    fn load(&self, _: Device) -> Result<Box<dyn Launcher>> {
+        Ok(Box::new(self.0))
+    }
+}
+
+fn offer(cost: f64, launcher: impl Launcher + Copy + 'static) -> Vec<Offer> {
+    let (config, precision) = (Config::default(), Precision::default());
+    vec![Offer { config, cost, precision, copies: Vec::new(), method: Box::new(Builtin(launcher)) }]
 }
 
 fn level_of(target: &Target) -> Level {
     if let Processor::Cpu(level) = target.0 { level } else { Level::Portable }
 }
 
-/// Decodes the weight in registers as it streams by.
-struct Streaming(Level);
-
-impl Kernel for Streaming {
-    fn name(&self) -> &'static str {
-        self.0.name()
-    }
-
-    fn offers(&self, problem: &Problem, target: &Target) -> Result<Vec<Offer>, String> {
-        if self.0 == Level::Avx2 && level_of(target) != Level::Avx2 {
-            return Err("the processor lacks AVX2, FMA or F16C".into());
-        }
-        match problem.weight {
-            WeightClass::Dense { matrix, .. } => matrix.require_contiguous_rows("the weight")?,
-            WeightClass::Quantized { format, .. } => {
-                let per_word = 32 / format.element().bits();
-                if let Some(size) = format.group_size().filter(|size| !size.is_multiple_of(per_word)) {
-                    return Err(format!("groups of {size} are not a multiple of {per_word} columns"));
-                }
-            }
-        }
-        Ok(offer(if self.0 == Level::Avx2 { 1.0 } else { 3.0 }, Launch { level: self.0, generic: false }))
+fn require_level(level: Level, target: &Target) -> Result<(), String> {
+    match level {
+        _ if level <= level_of(target) => Ok(()),
+        Level::Avx512 => Err("the processor lacks AVX-512 with VNNI".into()),
+        _ => Err("the processor lacks AVX2, FMA or F16C".into()),
     }
 }
 
-/// Decodes a few rows at a time to f32, element by element.
-struct Generic;
-
-impl Kernel for Generic {
-    fn name(&self) -> &'static str {
-        "generic"
-    }
-
-    fn is_fallback(&self) -> bool {
-        true
-    }
-
-    fn offers(&self, _: &Problem, target: &Target) -> Result<Vec<Offer>, String> {
-        Ok(offer(10.0, Launch { level: level_of(target), generic: true }))
+/// A word of codes must lie in one group.
+fn require_whole_words(format: Format) -> Result<(), String> {
+    let per_word = 32 / format.element().bits();
+    match format.group_size() {
+        Some(size) if !size.is_multiple_of(per_word) => {
+            Err(format!("groups of {size} are not a multiple of {per_word} columns"))
+        }
+        _ => Ok(()),
     }
 }

@@ -18,8 +18,6 @@ use crate::weight::{STRIP_ROWS, Weight};
 /// A longer group is summed in runs of this many columns, which keeps the rounding error of a long row small.
 const LONGEST_RUN: usize = 256;
 const TILE_BYTES: usize = STRIP_ROWS * 4;
-/// How far ahead of the loads each strip is prefetched.
-const PREFETCH_BYTES: usize = 1024;
 
 pub(super) struct Packed<'a> {
     pub task: &'a Task<'a>,
@@ -42,6 +40,8 @@ impl Routine for Packed<'_> {
 }
 
 impl Packed<'_> {
+    pub(super) const MOST_TOKENS: usize = 4;
+
     #[inline(always)]
     unsafe fn block<S: Simd, const BITS: usize>(&self, simd: S) {
         let Task { rows, tokens, .. } = self.task;
@@ -55,7 +55,7 @@ impl Packed<'_> {
                 return;
             }
             for row in rows.clone().step_by(STRIP_ROWS) {
-                for token in tokens.clone().step_by(4) {
+                for token in tokens.clone().step_by(Self::MOST_TOKENS) {
                     match tokens.end - token {
                         1 => self.tile::<S, BITS, 2, 1>(simd, row, token),
                         2 => self.tile::<S, BITS, 2, 2>(simd, row, token),
@@ -89,6 +89,7 @@ impl Packed<'_> {
             x[t] = task.x(first_token + t);
         }
 
+        let next = codes[0].wrapping_add(VECTORS / 2 * layout.pitch);
         let mut totals = [[simd.splat(0.0); VECTORS]; TOKENS];
         // Opaque, or the optimizer splits each mask into a mask and an exponent again.
         let ones = std::hint::black_box(0xffff_0000);
@@ -111,8 +112,8 @@ impl Packed<'_> {
 
                 let mut sums = [[simd.splat(0.0); VECTORS]; TOKENS];
                 for tile in column / per_word..end.div_ceil(per_word) {
-                    for v in (0..VECTORS).step_by(2) {
-                        simd.prefetch(codes[v].wrapping_add(tile * TILE_BYTES + PREFETCH_BYTES));
+                    for strip in 0..VECTORS / 2 {
+                        simd.prefetch(next.wrapping_add((tile * VECTORS / 2 + strip) * TILE_BYTES));
                     }
                     for half in 0..2 {
                         let mut words = [simd.splat(0.0); VECTORS];

@@ -30,7 +30,8 @@ pub(super) trait Simd: Copy {
     /// Unsigned bytes, as floats.
     unsafe fn load_u8(self, from: *const u8) -> Self::Vector;
 
-    /// A hint, for any address.
+    /// A hint, for any address. Kernels fetch the next rows in the order of their addresses, because some processors
+    /// read one long stream a third faster than several.
     #[inline(always)]
     fn prefetch(self, _: *const u8) {}
 

@@ -17,7 +17,7 @@ pub(super) trait Routine: Sized {
     /// As for `run`.
     unsafe fn run_at(self, level: Level) {
         #[cfg(target_arch = "x86_64")]
-        if let Some(avx2) = super::avx2::Avx2::detect().filter(|_| level == Level::Avx2) {
+        if let Some(avx2) = super::avx2::Avx2::detect().filter(|_| level >= Level::Avx2) {
             // SAFETY: the caller vouches for the routine, and the token for the instructions.
             return unsafe { avx2.run(self) };
         }
