@@ -110,7 +110,8 @@ impl Torch {
         let py = like.py();
         let options = (dtype != like_dtype).then(|| PyDict::new(py));
         options.iter().try_for_each(|options| options.set_item(intern!(py, "dtype"), self.dtype_object(dtype)))?;
-        like.call_method(intern!(py, "new_empty"), (PyTuple::new(py, shape)?,), options.as_ref())
+        // Separate sizes are parsed sooner than a tuple of them. The shape is never empty.
+        like.call_method(intern!(py, "new_empty"), PyTuple::new(py, shape)?, options.as_ref())
     }
 
     pub fn records_gradients(&self, py: Python<'_>) -> PyResult<bool> {
