@@ -163,6 +163,7 @@ def main() -> None:
 
     cells: list[dict[str, Any]] = []
     for n, k in options.shapes:
+        report.progress(n, k)
         layer = Layer(n, k, "cpu")
         field = contenders(layer, options.skip)
         cells += [{"n": n, "k": k, "m": m, "us": measure(field, layer, m)} for m in options.m]

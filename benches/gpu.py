@@ -111,6 +111,7 @@ def main() -> None:
 
     cells: list[dict[str, Any]] = []
     for n, k in options.shapes:
+        report.progress(n, k)
         layer = Layer(n, k, "cuda")
         field = contenders(layer, options.skip)
         for m in options.m:

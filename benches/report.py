@@ -4,6 +4,8 @@ import argparse
 import json
 import re
 import statistics
+import sys
+import time
 from collections.abc import Iterable, Sequence
 from pathlib import Path
 from typing import Any
@@ -26,6 +28,10 @@ def parser(description: str | None, shapes: list[Shape], batches: list[int]) -> 
     result.add_argument("--no-host-costs", action="store_true", help="leave out the times of the host")
     result.add_argument("--json", type=Path, help="also write every figure to this file")
     return result
+
+
+def progress(n: int, k: int) -> None:
+    print(f"{time.strftime('%X')} measuring {n} × {k}", file=sys.stderr, flush=True)
 
 
 def print_table(header: Sequence[str], rows: Iterable[Sequence[str]]) -> None:

@@ -42,7 +42,7 @@ pub fn known_faults(m: usize) -> Vec<Case> {
             out_dtype: BF16,
             ..case(8, 8, fixed(NEEDS_NINE_BITS, &[], 0.5, 257.5)).with_bias(BF16, &[8])
         });
-        // cuBLASLt's bias option does that at an odd N and a long K, and gives 256.
+        // cuBLASLt does that with a matrix C there, and with a bias vector at an odd N and a long K.
         cases.push(Case {
             out_dtype: BF16,
             ..case(303, 5120, fixed(NEEDS_NINE_BITS, &[], -5120.0, 249.0)).with_bias(BF16, &[303])

@@ -45,7 +45,6 @@ inline u32 thread_index() { return host::self().thread; }
 inline u32 block_x() { return host::self().block_x; }
 inline u32 block_y() { return host::self().block_y; }
 inline u32 grid_x() { return host::state->grid->blocks_x; }
-inline u32 grid_y() { return host::state->grid->blocks_y; }
 inline void sync_warp() { host::meet(host::warp().barrier, kLanes, [] {}); }
 inline void sync_block() { host::meet(host::self().block->barrier, host::state->grid->threads, [] {}); }
 inline u32 warp_uniform(u32 value) { return value; }
@@ -67,19 +66,24 @@ inline void cluster_arrive() {
 }
 inline void cluster_wait() { host::wait_past(host::state->cluster_barrier, host::self().cluster_phase); }
 
-// Here a mailbox is a barrier whose `arrived` counts down the bytes still to come.
-inline void open_mailbox(u32 mailbox, u32 bytes) { shared<host::Barrier>(mailbox) = {bytes, 0}; }
+// Here a mailbox is a barrier whose `arrived` counts down the bytes still to come, from kUnexpected until it is told.
+constexpr u32 kUnexpected = 1u << 30;
+
+inline void count_down(host::Barrier& mailbox, u32 bytes) {
+  if (mailbox.phase != 0 || mailbox.arrived < bytes) host::fault("a store to a mailbox that is not open, or is full");
+  mailbox.arrived -= bytes;
+  mailbox.phase = mailbox.arrived == 0;
+}
+
+inline void open_mailbox(u32 mailbox) { shared<host::Barrier>(mailbox) = {kUnexpected, 0}; }
+inline void expect_bytes(u32 mailbox, u32 bytes) { count_down(shared<host::Barrier>(mailbox), kUnexpected - bytes); }
 inline void await_mailbox(u32 mailbox) { host::wait_past(shared<host::Barrier>(mailbox), 0); }
 
 inline void send(u32 rank, u32 mailbox, u32 address, Vector v) {
   if (rank >= host::state->grid->cluster) host::fault("a store to a block outside the cluster");
   host::Block& peer = host::state->blocks[rank];
-  host::Barrier& counter = *reinterpret_cast<host::Barrier*>(host::in_shared(mailbox, sizeof(host::Barrier), peer));
-  if (counter.phase != 0 || counter.arrived < sizeof v)
-    host::fault("a store to a mailbox that is not open, or is full");
   memcpy(host::in_shared(address, sizeof v, peer), &v, sizeof v);
-  counter.arrived -= sizeof v;
-  counter.phase = counter.arrived == 0;
+  count_down(*reinterpret_cast<host::Barrier*>(host::in_shared(mailbox, sizeof(host::Barrier), peer)), sizeof v);
 }
 
 template <class T>

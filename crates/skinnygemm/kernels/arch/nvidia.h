@@ -19,7 +19,6 @@ SG_DEVICE u32 thread_index() { return threadIdx.x; }
 SG_DEVICE u32 block_x() { return blockIdx.x; }
 SG_DEVICE u32 block_y() { return blockIdx.y; }
 SG_DEVICE u32 grid_x() { return gridDim.x; }
-SG_DEVICE u32 grid_y() { return gridDim.y; }
 SG_DEVICE void sync_warp() { __syncwarp(); }
 SG_DEVICE void sync_block() { __syncthreads(); }
 
@@ -69,10 +68,14 @@ SG_DEVICE void await_producer() {
 
 // A mailbox is 8 bytes of shared memory that counts the bytes which the cluster has sent to this block.
 // One thread opens it, then every thread calls `cluster_arrive`, and `cluster_wait` before its first `send`.
-SG_DEVICE void open_mailbox(u32 mailbox, u32 bytes) {
+SG_DEVICE void open_mailbox(u32 mailbox) {
   asm volatile("mbarrier.init.shared.b64 [%0], 1;" ::"r"(mailbox) : "memory");
-  asm volatile("mbarrier.arrive.expect_tx.shared.b64 _, [%0], %1;" ::"r"(mailbox), "r"(bytes) : "memory");
   asm volatile("fence.mbarrier_init.release.cluster;" ::: "memory");
+}
+
+// One thread says how many bytes will make the mailbox full. Some may have arrived already.
+SG_DEVICE void expect_bytes(u32 mailbox, u32 bytes) {
+  asm volatile("mbarrier.arrive.expect_tx.shared.b64 _, [%0], %1;" ::"r"(mailbox), "r"(bytes) : "memory");
 }
 
 SG_DEVICE void cluster_arrive() { asm volatile("barrier.cluster.arrive.relaxed.aligned;" ::: "memory"); }
@@ -88,12 +91,14 @@ SG_DEVICE void send(u32 rank, u32 mailbox, u32 address, Vector v) {
                : "memory");
 }
 
-// Returns once all the bytes have arrived. The blocks of a cluster run together, so they will.
+// Returns once all the bytes have arrived. The blocks of a cluster run together, so they will; if a fault
+// means that they do not, the launch fails after seconds instead of hanging the card.
 SG_DEVICE void await_mailbox(u32 mailbox) {
-  u32 full;
+  u32 full, tries = 0;
   do {
     asm volatile("{ .reg .pred p; mbarrier.try_wait.parity.shared.b64 p, [%1], 0; selp.u32 %0, 1, 0, p; }"
                  : "=r"(full) : "r"(mailbox) : "memory");
+    if (++tries >> 26) __trap();
   } while (!full);
 }
 

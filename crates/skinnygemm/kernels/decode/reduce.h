@@ -38,8 +38,7 @@ class Reduction {
  public:
   SG_DEVICE Reduction(u32 warp_bytes, u32 tokens, u32 rank) : warp_bytes(warp_bytes), tokens(tokens), rank(rank) {
     if constexpr (C::kSplit > 1) {
-      const u32 own_runs = (runs() + C::kSplit - 1 - rank) / C::kSplit;
-      if (thread_index() == 0) open_mailbox(mailbox(), own_runs * C::kSplit * sizeof(Vector));
+      if (thread_index() == 0) open_mailbox(mailbox());
       sync_warp();
       cluster_arrive();
     }
@@ -60,6 +59,10 @@ class Reduction {
     }
     if constexpr (C::kSplit > 1) cluster_wait();
     sync_block();
+    if constexpr (C::kSplit > 1) {
+      const u32 own_runs = (runs() + C::kSplit - 1 - rank) / C::kSplit;
+      if (thread == kThreads - 1) expect_bytes(mailbox(), own_runs * C::kSplit * sizeof(Vector));
+    }
 
     float total[4];
     SG_NO_UNROLL

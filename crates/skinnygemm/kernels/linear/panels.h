@@ -54,28 +54,6 @@ SG_DEVICE void stage(const PanelArgs& args) {
   }
 }
 
-// Writes the bias to the output, whose type holds it exactly: a row of the weight to a thread, C::kTokens at a time.
-template <class C>
-SG_DEVICE void spread_bias(const PanelArgs& args) {
-  const LinearArgs& linear = args.linear;
-  const u32 row = block_x() * C::kWarps * kLanes + thread_index();
-  await_producer();
-  if (row >= args.rows) return;
-  const bool shared_by_tokens = linear.bias.row_axes == 0 && linear.bias.row_stride == 0;
-  float bias[1];
-  SG_NO_UNROLL
-  for (u32 first = block_y() * C::kTokens; first < args.tokens; first += grid_y() * C::kTokens) {
-    SG_NO_UNROLL
-    for (u32 token = first; token < min(first + C::kTokens, args.tokens); token++) {
-      if (token == first || !shared_by_tokens) {
-        bias[0] = 0.0f;
-        add_bias(linear, args.first_token + token, args.first_row + row, bias);
-      }
-      store_rounded(linear, args.first_token + token, args.first_row + row, bias);
-    }
-  }
-}
-
 // Finishes a panel of f32 sums, an element to a thread.
 template <class C>
 SG_DEVICE void finish_panel(const PanelArgs& args) {

@@ -1,10 +1,15 @@
 //! Row-major float weights: lanes run along K, and a tile of rows and tokens stays in registers.
 #![allow(clippy::needless_range_loop, reason = "indexed loops over register tiles unroll best")]
 
+use std::ops::Range;
+
 use super::simd::{LANES, Simd};
 use super::work::{Routine, Task};
 use crate::dtype::DType;
 use crate::ops::Matrix;
+
+/// How far ahead of the loads a single row is prefetched.
+const PREFETCH_BYTES: usize = 4096;
 
 pub(super) struct Dense<'a> {
     pub task: &'a Task<'a>,
@@ -31,6 +36,13 @@ impl Dense<'_> {
     #[inline(always)]
     unsafe fn block<S: Simd>(&self, simd: S, dtype: DType) {
         let Task { rows, tokens, .. } = self.task;
+        if self.task.call.m == 1 {
+            for row in rows.clone() {
+                // SAFETY: the row is within the task.
+                unsafe { self.row(simd, dtype, row) };
+            }
+            return;
+        }
         for row in rows.clone().step_by(4) {
             for token in tokens.clone().step_by(3) {
                 // SAFETY: the tile starts within the task.
@@ -42,6 +54,34 @@ impl Dense<'_> {
                     }
                 }
             }
+        }
+    }
+
+    /// A single token takes one row at a time, so that the weight is read as one stream.
+    #[inline(always)]
+    unsafe fn row<S: Simd>(&self, simd: S, dtype: DType, row: usize) {
+        const CHAINS: usize = 8;
+        let (k, size) = (self.task.call.k, dtype.size());
+        let (rows, x) = ([self.weight.at(row - self.first_row, 0) as *const u8], [self.task.x(0)]);
+        let (mut sums, mut column) = ([[[simd.splat(0.0)]]; CHAINS], 0);
+        // SAFETY: whole vectors are read below K. The panel is padded, and the caller vouches for the addresses.
+        unsafe {
+            while column + CHAINS * LANES <= k {
+                for line in 0..CHAINS * LANES * size / 64 {
+                    simd.prefetch(rows[0].wrapping_add(column * size + line * 64 + PREFETCH_BYTES));
+                }
+                for i in 0..CHAINS {
+                    step(simd, dtype, &rows, column + i * LANES, &x, column + i * LANES, &mut sums[i]);
+                }
+                column += CHAINS * LANES;
+            }
+            last_steps(simd, dtype, rows, &x, column..k, &mut sums[0]);
+            for width in [4, 2, 1] {
+                for i in 0..width {
+                    sums[i][0][0] = simd.add(sums[i][0][0], sums[i + width][0][0]);
+                }
+            }
+            self.task.finish(0, row, &[simd.sum(sums[0][0][0])]);
         }
     }
 
@@ -77,22 +117,7 @@ impl Dense<'_> {
                 }
                 column += line;
             }
-            while column + LANES <= k {
-                step(simd, dtype, &rows, column, &x, column, &mut sums);
-                column += LANES;
-            }
-            if column < k {
-                let mut tails = [[0u8; 4 * LANES]; ROWS];
-                for r in 0..ROWS {
-                    std::ptr::copy_nonoverlapping(
-                        rows[r].add(column * size),
-                        tails[r].as_mut_ptr(),
-                        (k - column) * size,
-                    );
-                    rows[r] = tails[r].as_ptr();
-                }
-                step(simd, dtype, &rows, 0, &x, column, &mut sums);
-            }
+            last_steps(simd, dtype, rows, &x, column..k, &mut sums);
         }
 
         for t in 0..TOKENS {
@@ -102,6 +127,34 @@ impl Dense<'_> {
             }
             // SAFETY: the caller vouches for the addresses.
             unsafe { task.finish(first_token + t, first_row, &totals) };
+        }
+    }
+}
+
+/// Adds the products of the columns that are left, the last of them through a copy that is padded with zeros.
+#[inline(always)]
+unsafe fn last_steps<S: Simd, const ROWS: usize, const TOKENS: usize>(
+    simd: S,
+    dtype: DType,
+    mut rows: [*const u8; ROWS],
+    x: &[*const f32; TOKENS],
+    columns: Range<usize>,
+    sums: &mut [[S::Vector; ROWS]; TOKENS],
+) {
+    let (mut column, size) = (columns.start, dtype.size());
+    // SAFETY: the caller vouches for the columns, and for x up to a whole vector.
+    unsafe {
+        while column + LANES <= columns.end {
+            step(simd, dtype, &rows, column, x, column, sums);
+            column += LANES;
+        }
+        if column < columns.end {
+            let mut tails = [[0u8; 4 * LANES]; ROWS];
+            for r in 0..ROWS {
+                rows[r].add(column * size).copy_to_nonoverlapping(tails[r].as_mut_ptr(), (columns.end - column) * size);
+                rows[r] = tails[r].as_ptr();
+            }
+            step(simd, dtype, &rows, 0, x, column, sums);
         }
     }
 }

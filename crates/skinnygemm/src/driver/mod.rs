@@ -62,8 +62,6 @@ pub(crate) struct GemmShape {
     pub x: GemmOperand,
     pub weight: GemmOperand,
     pub out: GemmOperand,
-    /// Whether what `out` holds is one more term of the sum.
-    pub adds_to_out: bool,
     pub most_workspace: usize,
 }
 

@@ -171,13 +171,12 @@ impl Blas {
         if found == 0 {
             return Err(error!(Declined, "cuBLASLt has no algorithm for these operands"));
         }
-        Ok(Box::new(Prepared { blas: self, beta: shape.adds_to_out.into(), operation, layouts, choice }))
+        Ok(Box::new(Prepared { blas: self, operation, layouts, choice }))
     }
 }
 
 struct Prepared {
     blas: &'static Blas,
-    beta: f32,
     operation: Object,
     layouts: [Object; 3],
     choice: Heuristic,
@@ -204,7 +203,7 @@ impl Gemm for Prepared {
                     a,
                     at.x,
                     b,
-                    &self.beta,
+                    &0.0,
                     at.out,
                     d,
                     at.out,

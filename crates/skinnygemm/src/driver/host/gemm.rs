@@ -18,7 +18,7 @@ impl Gemm for PlainGemm {
     }
 
     unsafe fn run(&self, at: &GemmAddresses, _: usize) -> Result<()> {
-        let GemmShape { m, n, k, x, weight, out, adds_to_out, .. } = self.0;
+        let GemmShape { m, n, k, x, weight, out, .. } = self.0;
         let read = |operand: &GemmOperand, address, rows, columns| {
             let mut values = vec![0.0; rows * columns];
             for (row, values) in values.chunks_mut(columns).enumerate() {
@@ -31,14 +31,9 @@ impl Gemm for PlainGemm {
         // SAFETY: as above. Scribbling shows a workspace that overlaps a panel.
         unsafe { (at.workspace as *mut u8).write_bytes(0xff, self.workspace_bytes()) };
         let (xs, weights) = (read(&x, at.x, m, k), read(&weight, at.weight, n, k));
-        let starts = if adds_to_out { read(&out, at.out, m, n) } else { vec![0.0; m * n] };
         for (token, x) in xs.chunks(k).enumerate() {
             let dot = |row: &[f64]| x.iter().zip(row).map(|(x, w)| x * w).sum::<f64>() as f32;
-            let sums: Vec<f64> = weights
-                .chunks(k)
-                .zip(&starts[token * n..])
-                .map(|(row, &start)| f64::from(dot(row) + start as f32))
-                .collect();
+            let sums: Vec<f64> = weights.chunks(k).map(|row| dot(row).into()).collect();
             // SAFETY: as above; the output is never transposed.
             let row = unsafe {
                 std::slice::from_raw_parts_mut(locate(&out, at.out, token).0 as *mut u8, n * out.dtype.size())

@@ -12,21 +12,18 @@ use crate::tensor::Device;
 use crate::weight::STRIP_ROWS;
 
 const WARPS: usize = 8;
-/// The tokens that a block writes the bias for.
-const SPREAD_TOKENS: usize = 16;
 
 /// A prepared call, by its tokens and rows.
 type SizedGemm = ((usize, usize), Box<dyn Gemm>);
 
 impl Scheme {
-    /// The kernels that stage x, stage the weight, spread the bias and finish the sums, where they are needed.
-    fn helpers(&self) -> [Option<Source>; 4] {
+    /// The kernels that stage x, stage the weight and finish the sums, where they are needed.
+    fn helpers(&self) -> [Option<Source>; 3] {
         let source = |function| Source::new("linear/panels.h", function, "PanelArgs", WARPS as u32);
         let stage = |x| source("stage").flag("kStagesX", x).dtype("kPanel", self.dtype);
         [
             self.x.is_none().then(|| with_dense(stage(true), self.problem.x.dtype)),
             self.weight.is_none().then(|| with_format(stage(false), &self.problem.weight)),
-            self.starts_from_bias().then(|| source("spread_bias").number("kTokens", SPREAD_TOKENS as u32)),
             self.out.is_none().then(|| source("finish_panel")),
         ]
     }
@@ -50,7 +47,7 @@ impl Method for Scheme {
     }
 
     fn load(&self, device: Device) -> Result<Box<dyn Launcher>> {
-        let [stage_x, stage_weight, spread_bias, finish] =
+        let [stage_x, stage_weight, finish] =
             self.helpers().map(|source| source.map(|it| Loaded::new(&it, device)).transpose());
         let gemms = self.gemms(device)?;
         let staged =
@@ -71,7 +68,6 @@ impl Method for Scheme {
             scheme: *self,
             stage_x: stage_x?,
             stage_weight: stage_weight?,
-            spread_bias: spread_bias?,
             finish: finish?,
             gemms,
             offsets,
@@ -84,7 +80,6 @@ struct Ready {
     scheme: Scheme,
     stage_x: Option<Loaded>,
     stage_weight: Option<Loaded>,
-    spread_bias: Option<Loaded>,
     finish: Option<Loaded>,
     gemms: Vec<SizedGemm>,
     /// Of the panels of x, the weight and the sums, and of the workspace.
@@ -126,8 +121,6 @@ impl Launcher for Ready {
                     x_panel,
                     scheme.operand_pitch(),
                 )?;
-                let token_blocks = tokens.div_ceil(SPREAD_TOKENS).min(Grid::MOST_BLOCKS_Y);
-                run(self.spread_bias, Grid::new([rows.div_ceil(WARPS * 32), token_blocks], 0), 0, 0)?;
 
                 let addresses = GemmAddresses {
                     x: if scheme.x.is_some() { call.x.at(first_token, 0) } else { x_panel },

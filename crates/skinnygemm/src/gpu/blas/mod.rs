@@ -3,8 +3,8 @@
 //! An operand that BLAS cannot read is first written to a panel of scratch memory. An epilogue that it cannot do with
 //! one rounding takes f32 sums from a panel instead. Panels have a bounded size, so large problems go in pieces.
 //!
-//! BLAS's own bias option is not used: some of its algorithms round the sum before they add the bias. A bias that the
-//! output type holds exactly is written to the output first, and BLAS adds the products to it.
+//! That includes every bias. Some of cuBLASLt's algorithms round the sum before they add its bias vector, others
+//! before they add its matrix C, and nothing tells which.
 
 mod launch;
 mod scheme;
@@ -71,5 +71,4 @@ fn cost(gpu: &Nvidia, scheme: &Scheme) -> f64 {
         + pass(scheme.weight.is_none(), row_panels, rates::weight_bytes(problem) + n * k * size)
         + pass(scheme.x.is_none(), pieces, 2.0 * m * k * size * row_panels)
         + pass(scheme.out.is_none(), pieces, 10.0 * m * n)
-        + pass(scheme.starts_from_bias(), pieces, 4.0 * m * n)
 }

@@ -71,8 +71,7 @@ impl Scheme {
             }
         };
         let dtype = if in_x_type { x.dtype } else { DType::F32 };
-        let fits_out = |bias: &MatrixClass| [bias.dtype, DType::F32].contains(&out.dtype);
-        let whole_epilogue = [dtype, DType::F32].contains(&out.dtype) && problem.bias.as_ref().is_none_or(fits_out);
+        let whole_epilogue = [dtype, DType::F32].contains(&out.dtype) && problem.bias.is_none();
         let mut scheme = Self {
             problem: *problem,
             dtype,
@@ -104,11 +103,6 @@ impl Scheme {
         Ok(scheme)
     }
 
-    /// Whether the bias is written to the output, for BLAS to add to.
-    pub(super) fn starts_from_bias(&self) -> bool {
-        self.out.is_some() && self.problem.bias.is_some()
-    }
-
     /// The bytes of a row of a panel of x or the weight.
     pub(super) fn operand_pitch(&self) -> usize {
         self.problem.k.next_multiple_of(PATCH_COLUMNS) * self.dtype.size()
@@ -129,7 +123,6 @@ impl Scheme {
             x: self.x.unwrap_or(panel(self.dtype, self.operand_pitch())),
             weight: self.weight.unwrap_or(panel(self.dtype, self.operand_pitch())),
             out: self.out.unwrap_or(panel(DType::F32, self.sum_pitch())),
-            adds_to_out: self.starts_from_bias(),
             most_workspace: WORKSPACE_BYTES,
         }
     }
