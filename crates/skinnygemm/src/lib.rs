@@ -29,3 +29,8 @@ pub use plan::{Plan, Precision, Rejection};
 pub use target::Target;
 pub use tensor::{Allocator, Device, DeviceInfo, Scratch, Stream, Tensor, View, ViewMut};
 pub use weight::{Element, Format, FromCodes, Scaling, Weight};
+
+/// Runs the example of the manual.
+#[cfg(doctest)]
+#[doc = include_str!("../../../docs/rust.md")]
+struct Manual;

@@ -149,7 +149,7 @@ impl Tiling {
     }
 
     /// A little more than a thread needs in order not to spill: sums and addresses for each strip, a step of x, and
-    /// room for what the format or a gather adds.
+    /// room for what the format, a gather or Blackwell's compiler adds.
     fn registers(&self) -> u32 {
         let (per_strip, extra) = match self.problem.weight {
             WeightClass::Dense { .. } => (4 * self.token_tiles + 6, 16),
@@ -159,7 +159,8 @@ impl Tiling {
             }
         };
         let gathers = if self.x_has_vectors() && self.weight_has_vectors() { 0 } else { 48 };
-        (self.strips * per_strip + self.token_tiles * (self.step / 8 + 8) + 12 + extra + gathers)
+        let blackwell = if self.gpu.capability >= 100 { 16 } else { 0 };
+        (self.strips * per_strip + self.token_tiles * (self.step / 8 + 8) + 12 + extra + gathers + blackwell)
             .max(64)
             .next_multiple_of(8)
     }
