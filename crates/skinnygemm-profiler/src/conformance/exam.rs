@@ -10,13 +10,18 @@ use super::guarded::Failure;
 use crate::choice::{Choice, split};
 use crate::parallel;
 
+/// How the configurations of the fed tile kernel start.
+pub const FED: &str = "tile:fed=1";
+
 /// Which ways of running a case are tried.
 #[derive(Clone, Debug)]
 pub enum Coverage {
-    /// The rule's choice, and the best configuration of each other kernel.
+    /// The rule's choice, and the best configuration of each other kernel. The tile kernel counts twice: fed, and not.
     Kernels,
     /// The best configuration of this kernel.
     Only(&'static str),
+    /// The best configuration that starts with this text, and others that are spread by the seed, up to this many.
+    Starting(&'static str, usize),
     /// Every `n`th configuration of every kernel, starting from the seed.
     Configurations(usize),
     /// The rule's choice and others, spread by the seed, up to this many.
@@ -36,20 +41,32 @@ pub fn kernels(plan: &Plan) -> Vec<String> {
         .collect()
 }
 
+/// The first candidate, and others by chance.
+fn spread(mut all: Vec<String>, seed: u64, most: usize) -> Vec<String> {
+    Rng::with_seed(seed).shuffle(all.get_mut(1..).unwrap_or_default());
+    all.truncate(most);
+    all
+}
+
 impl Coverage {
     fn choose(&self, plan: &Plan, seed: u64) -> Vec<String> {
         let mut all = plan.candidates.clone();
         match *self {
-            Coverage::Kernels => kernels(plan),
+            Coverage::Kernels => {
+                let mut seen = HashSet::new();
+                all.retain(|it| seen.insert((split(it).0.to_owned(), it.starts_with(FED))));
+                all
+            }
+            Coverage::Starting(start, most) => {
+                all.retain(|it| it.starts_with(start));
+                spread(all, seed, most)
+            }
             Coverage::Only(kernel) => vec![kernel.into()],
             Coverage::Configurations(stride) => {
                 let first = seed as usize % stride.min(all.len());
                 all.into_iter().skip(first).step_by(stride).collect()
             }
-            Coverage::Few(most) => {
-                Rng::with_seed(seed).shuffle(&mut all[1..]);
-                all.into_iter().take(most).collect()
-            }
+            Coverage::Few(most) => spread(all, seed, most),
             Coverage::Chosen(ref choice) => choice.candidates(plan),
         }
     }

@@ -10,9 +10,10 @@ mod invariance;
 mod sample;
 
 use libtest_mimic::{Arguments, Trial};
+use skinnygemm::internal::resized;
 use skinnygemm::{DType, Device};
 use skinnygemm_profiler::conformance::{
-    self, Arrangement, Case, Coverage, Exam, Failure, catalog, conversions, fusions, matrix, reductions,
+    self, Arrangement, Case, Coverage, Exam, FED, Failure, catalog, conversions, fusions, matrix, reductions,
 };
 
 /// The configurations of a kernel are dealt out to this many tests, which compile side by side.
@@ -111,6 +112,7 @@ fn trials(subject: Subject, full: bool) -> Vec<Trial> {
     if subject.is_main && device != Device::Cpu && !is_amd_model {
         trials.push(trial(subject, "many_jobs", fusions::many_jobs(), Coverage::Only("tile")));
     }
+    trials.extend(fed_trials(subject));
     if is_amd_model || matches!(device, Device::Hip(_)) {
         for (i, case) in fusions::ragged_floats().into_iter().enumerate() {
             trials.push(trial(subject, &format!("floats_{i}"), vec![case], Coverage::Configurations(1)));
@@ -143,6 +145,22 @@ fn trials(subject: Subject, full: bool) -> Vec<Trial> {
         }
     }
     trials
+}
+
+/// Each block has several jobs: on a model because its card is small, and on a real one because the layer is wide.
+fn fed_trials(subject: Subject) -> Vec<Trial> {
+    let Some(target) = subject.device.target().ok().filter(|it| it.to_string() == "sm_90a") else { return Vec::new() };
+    let (devices, sizes, count) = match subject.device {
+        Device::HostModel(_) => ([Device::HostModel(resized(target, 2).unwrap()), subject.device], [544, 288], 3),
+        card => ([card; 2], [40_000, 288], 8),
+    };
+    let of_size = |(device, n): (Device, usize)| {
+        fusions::fed(n).into_iter().enumerate().map(move |(i, case)| {
+            let run = move || Ok(conformance::run(&case, device, Coverage::Starting(FED, count)).map(drop)?);
+            Trial::test(format!("{}::fed_{n}_{i:02}", subject.device), run)
+        })
+    };
+    devices.into_iter().zip(sizes).flat_map(of_size).collect()
 }
 
 /// Casts, quantizers and reductions.

@@ -138,6 +138,7 @@ SG_DEVICE double as_double(u64 bits) { return amd::as<double>(bits); }
 SG_DEVICE u64 as_bits(double value) { return amd::as<u64>(value); }
 SG_DEVICE float fma(float a, float b, float c) { return __builtin_fmaf(a, b, c); }
 SG_DEVICE float magnitude_of(float value) { return __builtin_fabsf(value); }
+SG_DEVICE float quotient(float a, float b) { return a / b; }
 SG_DEVICE float exponential(float value) { return __builtin_expf(value); }
 SG_DEVICE float clamp(float value, float low, float high) { return __builtin_fminf(__builtin_fmaxf(value, low), high); }
 SG_DEVICE float from_f16(u16 bits) { return amd::as<_Float16>(bits); }

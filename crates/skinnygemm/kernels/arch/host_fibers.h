@@ -34,7 +34,13 @@ struct Product {
   Vector quad[4];
 };
 
-constexpr u32 kMostCopies = 512, kMostProducts = 32, kMostWords = 24;
+// A box that is on its way to global memory.
+struct Store {
+  const void* map;
+  u32 column, row, from;
+};
+
+constexpr u32 kMostCopies = 512, kMostProducts = 32, kMostStores = 2, kMostWords = 24;
 
 // Or a wave.
 struct Warp {
@@ -51,7 +57,7 @@ struct Warp {
 };
 
 struct Block {
-  Barrier barrier;
+  Barrier barrier, named[16];
   u8* shared;
   u32 ended;
   Warp warps[32];
@@ -64,7 +70,8 @@ struct Fiber {
   bool done, awaited;
   const Barrier* blocked_on;
   u32 blocked_phase, cluster_phase;
-  u32 batch, copies, product_batch, products;
+  u32 batch, copies, product_batch, products, stores;
+  Store storing[kMostStores];
   Copy* pending;
   Product* started;
 };
@@ -186,7 +193,7 @@ inline void run_grid(Grid* grid, void (*kernel)(const void*), const void* args) 
       fiber.block_x = first % grid->blocks_x + i / grid->threads;
       fiber.block_y = first / grid->blocks_x;
       fiber.done = fiber.awaited = false;
-      fiber.block->ended = fiber.batch = fiber.copies = fiber.product_batch = fiber.products = 0;
+      fiber.block->ended = fiber.batch = fiber.copies = fiber.product_batch = fiber.products = fiber.stores = 0;
     }
     run_cluster(fibers, count);
   }

@@ -4,14 +4,9 @@
 
 namespace sg {
 
-inline void cluster_publish() { cluster_arrive(); }
+inline void sync_some(u32 name, u32 threads) { host::meet(host::self().block->named[name], threads, [] {}); }
 
-inline Vector load_from_peer(u32 rank, u32 address) {
-  if (rank >= host::state->grid->cluster) host::fault("a load from a block outside the cluster");
-  host::Block& peer = host::state->blocks[rank];
-  if (peer.ended == host::state->grid->threads) host::fault("a load from a block that has ended");
-  return *reinterpret_cast<Vector*>(host::in_shared(address, sizeof(Vector), peer));
-}
+inline void cluster_publish() { cluster_arrive(); }
 
 namespace host {
 // A gate is a barrier whose `arrived` has its members in the top byte, and below them what it still waits for.
@@ -25,15 +20,35 @@ inline void count_at(u32 address, int change) {
 
 // Mirrors `driver::host::tensor_map`.
 struct Map {
-  const u8* data;
-  u64 size, columns, rows, pitch, box_rows;
+  u8* data;
+  u64 size, columns, rows, pitch, box_rows, box_bytes, has_lines;
 };
 
 inline u32 permuted(u32 address) { return address ^ (address >> 7 & 7) << 4; }
+
+// Gives each place of a box that starts at `first` in shared memory, with its byte of the matrix or null.
+template <class Each>
+void for_each_byte(const Map& map, u32 column, u32 row, u32 first, Each each) {
+  if (first % (map.has_lines ? 1024 : 128) || column * map.size % 16) fault("a misaligned box");
+  for (u32 i = 0; i < map.box_rows * map.box_bytes; i++) {
+    const u64 line = row + i / map.box_bytes, byte = column * map.size + i % map.box_bytes;
+    const bool exists = line < map.rows && byte < map.columns * map.size;
+    each(map.has_lines ? permuted(first + i) : first + i, exists ? map.data + line * map.pitch + byte : nullptr);
+  }
+}
 }  // namespace host
 
-inline void open_gate(u32 gate, u32 members) {
-  shared<host::Barrier>(gate) = {members * (host::kMember + host::kArrival), 0};
+inline Vector load_from_peer(u32 rank, u32 address) {
+  if (rank >= host::state->grid->cluster) host::fault("a load from a block outside the cluster");
+  host::Block& peer = host::state->blocks[rank];
+  if (peer.ended == host::state->grid->threads) host::fault("a load from a block that has ended");
+  return *reinterpret_cast<Vector*>(host::in_shared(address, sizeof(Vector), peer));
+}
+
+template <u32 kCount>
+void open_gates(u32 first, u32 members) {
+  for (u32 i = 0; i < kCount; i++)
+    shared<host::Barrier>(first + 16 * i) = {members * (host::kMember + host::kArrival), 0};
 }
 
 inline void arrive_at(u32 gate) { host::count_at(gate, -host::kArrival); }
@@ -47,15 +62,13 @@ inline void await_gate(u32 address, u32 parity) {
 inline bool is_elected() { return sync_warp(), host::lane() == 0; }
 inline void prefetch_map(const TensorMap&) {}
 
-inline void copy_box(u32 to, const TensorMap& opaque, u32 column, u32 row, u32 gate) {
+template <Source kSource = Source::activation>
+void copy_box(u32 to, const TensorMap& opaque, u32 column, u32 row, u32 gate) {
   const host::Map& map = reinterpret_cast<const host::Map&>(opaque);
-  if (to % 1024) host::fault("a misaligned box");
-  for (u32 i = 0; i < map.box_rows * 128; i++) {
-    const u64 token = row + i / 128, byte = column * map.size + i % 128;
-    const bool exists = token < map.rows && byte < map.columns * map.size;
-    shared<u8>(host::permuted(to + i)) = exists ? load<u8>(map.data + token * map.pitch + byte) : 0;
-  }
-  host::count_at(gate, -int(map.box_rows * 128));
+  if (kSource == Source::owned) host::check_constant(map.data, (map.rows - 1) * map.pitch + map.columns * map.size);
+  else host::check_operand();
+  host::for_each_byte(map, column, row, to, [](u32 place, const u8* byte) { shared<u8>(place) = byte ? *byte : 0; });
+  host::count_at(gate, -int(map.box_rows * map.box_bytes));
 }
 
 inline u32 box_operand(u32 address) { return address / 16; }

@@ -102,9 +102,9 @@ SG_DEVICE bool has_passed(u32 mailbox, u32 parity) {
 
 // Returns once all the bytes have arrived. The blocks of a cluster run together, so they will; if a fault
 // means that they do not, the launch fails after seconds instead of hanging the card.
-SG_DEVICE void await_mailbox(u32 mailbox, u32 parity = 0) {
+SG_DEVICE void await_mailbox(u32 mailbox) {
   SG_NO_UNROLL
-  for (u32 tries = 0; !has_passed(mailbox, parity); tries++)
+  for (u32 tries = 0; !has_passed(mailbox, 0); tries++)
     if (tries >> 26) __trap();
 }
 
@@ -190,6 +190,12 @@ SG_DEVICE float fma(float a, float b, float c) { return __fmaf_rn(a, b, c); }
 SG_DEVICE float magnitude_of(float value) { return fabsf(value); }
 SG_DEVICE float exponential(float value) { return expf(value); }
 SG_DEVICE float complementary_erf(float value) { return erfcf(value); }
+
+// Within two units in the last place. Unlike `/`, it has no branch.
+SG_DEVICE float quotient(float a, float b) {
+  asm("div.full.f32 %0, %0, %1;" : "+f"(a) : "f"(b));
+  return a;
+}
 
 // The value must not be NaN.
 SG_DEVICE float clamp(float value, float low, float high) { return fminf(fmaxf(value, low), high); }

@@ -3,6 +3,11 @@
 
 namespace sg {
 
+// A barrier for `threads` threads of the block. `name` is from 1 to 15.
+SG_DEVICE void sync_some(u32 name, u32 threads) {
+  asm volatile("bar.sync %0, %1;" ::"r"(name), "r"(threads) : "memory");
+}
+
 // ---- Clusters
 
 // Orders shared memory across the cluster, between an arrival and the `cluster_wait` behind it.
@@ -21,18 +26,26 @@ SG_DEVICE Vector load_from_peer(u32 rank, u32 address) {
 
 // ---- Gates: 8 bytes of shared memory that pass a phase when `members` have arrived, and the bytes that they announced
 
-// One thread opens a gate, and a barrier of the block follows.
-SG_DEVICE void open_gate(u32 gate, u32 members) {
-  asm volatile("mbarrier.init.shared.b64 [%0], %1;" ::"r"(gate), "r"(members) : "memory");
+// Opens gates that lie 16 bytes apart. One thread does, and a barrier of the block comes before another uses them.
+// The lanes of a warp would take turns at it, with a fence for each.
+template <u32 kCount>
+SG_DEVICE void open_gates(u32 first, u32 members) {
+  SG_UNROLL
+  for (u32 i = 0; i < kCount; i++)
+    asm volatile("mbarrier.init.shared.b64 [%0], %1;" ::"r"(first + 16 * i), "r"(members) : "memory");
   asm volatile("fence.mbarrier_init.release.cluster;" ::: "memory");
 }
 
 SG_DEVICE void arrive_at(u32 gate) { asm volatile("mbarrier.arrive.shared.b64 _, [%0];" ::"r"(gate) : "memory"); }
 SG_DEVICE void arrive_with_bytes(u32 gate, u32 bytes) { expect_bytes(gate, bytes); }
 
-// Returns once the gate has passed the phase of this parity. A new gate has passed an odd one.
+// Returns once the gate has passed the phase of this parity. A new gate has passed an odd one. It gives up as
+// `await_mailbox` does, but products must be done before a trap.
 SG_DEVICE void await_gate(u32 gate, u32 parity) {
-  if (!has_passed(gate, parity)) await_mailbox(gate, parity);
+  if (has_passed(gate, parity)) return;
+  SG_NO_UNROLL
+  for (u32 tries = 0; !has_passed(gate, parity); tries++)
+    if (tries >> 26) asm volatile("wgmma.wait_group.sync.aligned 0; trap;");
 }
 
 // ---- The copy engine
@@ -46,8 +59,9 @@ SG_DEVICE bool is_elected() {
 
 SG_DEVICE void prefetch_map(const TensorMap& map) { asm volatile("prefetch.tensormap [%0];" ::"l"(&map) : "memory"); }
 
-// Starts to copy a box, whose rows are lines of 128 bytes, and counts its bytes at `gate`. They are permuted as
-// `swizzled` says, and `to` is a multiple of 1024. Zeros stand for what is outside the matrix.
+// Starts to copy a box, and counts its bytes at `gate`. Zeros stand for what is outside the matrix. `to` is a multiple
+// of 128, or of 1024 where the map says that its rows are lines, which are permuted as `swizzled` says.
+template <Source kSource = Source::activation>
 SG_DEVICE void copy_box(u32 to, const TensorMap& map, u32 column, u32 row, u32 gate) {
   asm volatile("cp.async.bulk.tensor.2d.shared::cluster.global.mbarrier::complete_tx::bytes [%0], [%1, {%2, %3}], [%4];"
                :

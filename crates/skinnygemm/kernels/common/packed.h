@@ -7,6 +7,8 @@
 //   4 bits:  bit 31 [3' 2' 1' 0' | 3 2 1 0] bit 0        pair p of a lane is word p % 4 of operand p / 4
 //   8 bits:  bit 31 [  1'    0'  |  1   0 ] bit 0
 //
+// With 8 bits, words 1 and 2 have changed places in memory. An operand of bytes then needs half a vector of two lanes.
+//
 // For each bit past the fourth, a tile also has a high word for each lane: its bit 4i + w belongs to code i of word w.
 //
 // Scales, zero points and offsets are [strip][group][quad][2], for rows quad and quad + 8. The f16 multipliers of
@@ -75,6 +77,22 @@ struct Packed {
     if constexpr (F::kGroup == 0) return 0;
     else return min(column / F::kGroup, args.groups - 1);
   }
+
+  static SG_DEVICE Group load_group(const LinearArgs& args, u64 strip, u32 index, u32 quad) {
+    Group group = {};
+    const u64 first_row = (strip * args.groups + index) * kStripRows + quad * 2;
+    group.scales.bits = load_constant<decltype(group.scales.bits)>(args.planes.scales + first_row * size_of(F::kScale));
+    if constexpr (F::kHasOffsets)
+      group.offsets.bits =
+          load_constant<decltype(group.offsets.bits)>(args.more.offsets + first_row * size_of(F::kOffset));
+    if constexpr (F::kHasZeros) group.zeros = load_constant<u16>(args.planes.zeros + first_row);
+    if constexpr (F::kPerSuper > 0) {
+      const u64 at = ((strip * supers(args) + super_of(index)) * kStripRows + quad * 2) * 2;
+      group.super_scales.bits = load_constant<u32>(args.more.super_scales + at);
+      if constexpr (F::kHasOffsets) group.super_offsets.bits = load_constant<u32>(args.more.super_offsets + at);
+    }
+    return group;
+  }
 };
 
 // A lane's share of a tile.
@@ -82,6 +100,11 @@ template <class F>
 struct Tile {
   Vector words;
   u32 high[2];
+
+  SG_DEVICE void take(const Vector& stored) {
+    words = stored;
+    if constexpr (Packed<F>::kWordBits == 8) words.word[1] = stored.word[2], words.word[2] = stored.word[1];
+  }
 
   // The codes of a word that start at `bit` above each of the set bits of `ones`, moved down to those.
   SG_DEVICE u32 codes(u32 word, u32 bit, u32 ones) const {

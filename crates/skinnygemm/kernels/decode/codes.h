@@ -43,7 +43,12 @@ class Decoder {
     // Its top exponent is one that f16 keeps for infinity.
     if constexpr (kF16 && C::kCode == Type::e5m2fnuz) return widen_pair<C::kCode, C::kHalf>(word, bit / 8);
     const u32 place = kMantissa - S::kMantissa, moved = place >= bit ? word << (place - bit) : word >> (bit - place);
-    const u32 bits = (moved & ((S::kSign - 1) << place) * kBoth) | (word << (16 - C::kBits - bit) & kSign * kBoth);
+    u32 bits = (moved & ((S::kSign - 1) << place) * kBoth) | (word << (16 - C::kBits - bit) & kSign * kBoth);
+    // Two copies of a nibble do not overlap in bf16, so one multiplication makes both shifts.
+    if constexpr (C::kBits == 4 && !kF16 && kIsa == Isa::nvidia) {
+      const u32 codes = word >> bit / 8 * 8 & (15 << bit % 8) * kBoth;
+      bits = codes * ((1 << place | kSign >> 3) >> bit % 8) & (kSign | 7 << place) * kBoth;
+    }
     return fma_pairs<C::kHalf>(bits, (2 * kBias - S::kBias) * kExponentOne * kBoth, 0);
   }
 

@@ -10,7 +10,6 @@ template <class C>
 class DenseRing {
   static constexpr u32 kSize = size_of(C::kDense), kRows = C::kStrips * kStripRows, kRowBytes = C::kStep * kSize;
   static constexpr Source kSource = C::kOwned ? Source::owned : Source::borrowed;
-  static_assert(C::kWeightSlotBytes == kRows * kRowBytes);
 
   // Rows that follow one another in the weight.
   static constexpr u32 kPieces = C::kGated ? C::kStrips : 1, kPieceRows = kRows / kPieces;
@@ -64,6 +63,7 @@ class DenseRing {
         ring(ring),
         lane(lane),
         columns_left(args.k - column_in_line(lane, kSize)) {
+    static_assert(C::kWeightSlotBytes == kRows * kRowBytes);
     SG_UNROLL
     for (u32 piece = 0; piece < kPieces; piece++) {
       const u32 row = first_row_of<C>(args, first_strip + piece) + lane / 8;

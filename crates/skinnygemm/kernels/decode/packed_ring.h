@@ -21,7 +21,6 @@ class PackedRing {
   static constexpr u32 kAllGroupBytes = C::kStrips * kSpans * kGroupBytes;
   // The lanes share the copying of those, a vector each to a pass.
   static constexpr u32 kGroupPasses = divide_up(kAllGroupBytes, kTileBytes);
-  static_assert(C::kWeightSlotBytes >= kGroupsAt + kAllGroupBytes);
 
   const LinearArgs& args;
   const u32 ring, lane, mine;
@@ -44,6 +43,14 @@ class PackedRing {
     static constexpr Type kType = C::kBytes ? Span::kByteType : C::kHalf;
     Tile<C> tiles[kTiles];
     u32 groups, quad;
+
+    // With only the codes, of which the lane's first vector is at `mine`.
+    static SG_DEVICE Strip at(u32 mine) {
+      Strip strip = {};
+      SG_UNROLL
+      for (u32 t = 0; t < kTiles; t++) strip.tiles[t].take(shared<Vector>(mine + t * kTileBytes));
+      return strip;
+    }
 
     SG_DEVICE Span span(u32 index) const {
       const u32 at = groups + index * kGroupBytes;
@@ -77,7 +84,29 @@ class PackedRing {
     using Span = Decoder<C>;
     static constexpr Type kType = !C::kBytes ? C::kHalf : Span::kHasZero ? Type::i8 : Span::kByteType;
     Strip shares[C::kBytes ? 2 : 1];
-    u32 selector;
+    // Whether the lane takes the later columns of those shares, and what undoes the order in which it read them.
+    bool is_late;
+    u32 swap;
+
+    // As `Strip::at`, for another lane's share. Of wide codes as bytes, `lane` gets only the two words that it needs.
+    static SG_DEVICE Strip at(u32 theirs, u32 lane) {
+      if constexpr (!C::kBytes || P::kWordBits < 8) return Strip::at(theirs);
+      Strip strip = {};
+      SG_UNROLL
+      for (u32 t = 0; t < kTiles; t++) {
+        const u64 both = shared<u64>(theirs + lane % 4 / 2 * 8 + t * kTileBytes);
+        strip.tiles[t].words = {{u32(both), u32(both >> 32)}};
+      }
+      return strip;
+    }
+
+    // `share` gives that of any lane. Every other pair of quads starts with the right one, to use the other banks.
+    template <class Share>
+    static SG_DEVICE Slices of(u32 lane, Share share) {
+      const u32 first = lane / 4 * 4 + lane % 2 * 2 + lane / 8 % 2;
+      if constexpr (!C::kBytes) return {{share(lane)}};
+      else return {{share(first), share(first ^ 1)}, lane % 4 >= 2, lane / 8 % 2 * 0x4444};
+    }
 
     SG_DEVICE Span span(u32 index) const { return shares[0].span(index); }
 
@@ -88,8 +117,13 @@ class PackedRing {
         Vector a;
         SG_UNROLL
         for (u32 i = 0; i < 4; i++) {
-          const auto bytes = [&](const Strip& share) { return share.bytes(span, 2 * slice + i / 2, i % 2); };
-          a.word[i] = span.centered(select_bytes(bytes(shares[0]), bytes(shares[1]), selector), i % 2);
+          // A word of wide codes has both rows, and one of narrow codes, once widened, both early and late columns.
+          const auto word = [&](const Strip& share) {
+            if constexpr (P::kWordBits < 8) return share.bytes(span, 2 * slice + i / 2, i % 2);
+            else return share.tiles[slice].words.word[i / 2];
+          };
+          const u32 selector = ((P::kWordBits < 8 ? is_late : i % 2) ? 0x7531 : 0x6420) ^ swap;
+          a.word[i] = span.centered(select_bytes(word(shares[0]), word(shares[1]), selector), i % 2);
         }
         return a;
       }
@@ -98,6 +132,7 @@ class PackedRing {
 
   SG_DEVICE PackedRing(const LinearArgs& args, u32 ring, u32 first_strip, u32 lane)
       : args(args), ring(ring), lane(kept(lane)), mine(kept(ring + lane * u32(sizeof(Vector)))) {
+    static_assert(C::kWeightSlotBytes >= kGroupsAt + kAllGroupBytes);
     // Strips past N repeat the last one; their sums are never stored.
     const auto strip = [&](u32 s) { return min(first_row_of<C>(args, first_strip + s), args.n - 1) / kStripRows; };
     SG_UNROLL
@@ -145,24 +180,24 @@ class PackedRing {
     }
   }
 
-  SG_DEVICE Strip strip(u32 slot, u32 s) const { return share(slot, s, lane, mine); }
+  SG_DEVICE Strip strip(u32 slot, u32 s) const { return completed(Strip::at(mine + codes_at(slot, s)), slot, s, lane); }
 
   SG_DEVICE Slices slices(u32 slot, u32 s) const {
-    if constexpr (!C::kBytes) return {{strip(slot, s)}};
-    else {
-      const u32 left = lane / 4 * 4 + lane % 2 * 2, at = ring + left * sizeof(Vector);
-      return {{share(slot, s, left, at), share(slot, s, left + 1, at + sizeof(Vector))}, lane & 2 ? 0x7531u : 0x6420u};
-    }
+    return Slices::of(lane, [&](u32 owner) {
+      const u32 theirs = C::kBytes ? ring + owner * u32(sizeof(Vector)) : mine;
+      return completed(Slices::at(theirs + codes_at(slot, s), lane), slot, s, owner);
+    });
   }
 
  private:
-  // What a lane of this quad has, whose first vector in the ring is at `mine`.
-  SG_DEVICE Strip share(u32 slot, u32 s, u32 lane, u32 mine) const {
+  static SG_DEVICE u32 codes_at(u32 slot, u32 s) { return slot * C::kWeightSlotBytes + s * kTiles * kTileBytes; }
+
+  // Adds the groups and the high bits to the codes of a lane of this quad.
+  SG_DEVICE Strip completed(Strip strip, u32 slot, u32 s, u32 lane) const {
     const u32 at = slot * C::kWeightSlotBytes;
-    Strip strip = {{}, ring + at + kGroupsAt + s * kSpans * kGroupBytes, this->lane / 4};
+    strip.groups = ring + at + kGroupsAt + s * kSpans * kGroupBytes, strip.quad = this->lane / 4;
     SG_UNROLL
     for (u32 t = 0; t < kTiles; t++) {
-      strip.tiles[t].words = shared<Vector>(mine + at + (s * kTiles + t) * kTileBytes);
       SG_UNROLL
       for (int bit = 0; bit < int(P::kHighBits); bit++)
         strip.tiles[t].high[bit] =

@@ -34,23 +34,6 @@ SG_DEVICE Patch read_dense(const Matrix& matrix, const RowAxes& axes, u32 rows, 
   return patch;
 }
 
-template <class F>
-SG_DEVICE typename Packed<F>::Group load_group(const LinearArgs& args, u64 strip, u32 index, u32 quad) {
-  typename Packed<F>::Group group = {};
-  const u64 first_row = (strip * args.groups + index) * kStripRows + quad * 2;
-  group.scales.bits = load_constant<decltype(group.scales.bits)>(args.planes.scales + first_row * size_of(F::kScale));
-  if constexpr (F::kHasOffsets)
-    group.offsets.bits =
-        load_constant<decltype(group.offsets.bits)>(args.more.offsets + first_row * size_of(F::kOffset));
-  if constexpr (F::kHasZeros) group.zeros = load_constant<u16>(args.planes.zeros + first_row);
-  if constexpr (F::kPerSuper > 0) {
-    const u64 at = ((strip * Packed<F>::supers(args) + Packed<F>::super_of(index)) * kStripRows + quad * 2) * 2;
-    group.super_scales.bits = load_constant<u32>(args.more.super_scales + at);
-    if constexpr (F::kHasOffsets) group.super_offsets.bits = load_constant<u32>(args.more.super_offsets + at);
-  }
-  return group;
-}
-
 template <class F, bool kToOdd>
 SG_DEVICE Patch read_packed(const LinearArgs& args, u32 strip, u32 first_column, u32 lane) {
   using P = Packed<F>;
@@ -62,7 +45,7 @@ SG_DEVICE Patch read_packed(const LinearArgs& args, u32 strip, u32 first_column,
   Tile<F> tiles[kTiles];
   SG_UNROLL
   for (u32 t = 0; t < kTiles; t++)
-    tiles[t].words = load_constant<Vector>(codes + t * kTileBytes + lane * sizeof(Vector));
+    tiles[t].take(load_constant<Vector>(codes + t * kTileBytes + lane * sizeof(Vector)));
   const u8* high =
       args.more.high + strip * args.more.high_pitch + u64(first_column / P::kTileColumns) * P::kHighTileBytes;
   SG_UNROLL
@@ -74,7 +57,7 @@ SG_DEVICE Patch read_packed(const LinearArgs& args, u32 strip, u32 first_column,
   SG_UNROLL
   for (u32 i = 0; i < kPatchValues; i++) {
     const u32 column = first_column + patch_column(lane, i);
-    if (i % kRun == 0) group = load_group<F>(args, strip, P::group_of(args, column), lane / 4);
+    if (i % kRun == 0) group = P::load_group(args, strip, P::group_of(args, column), lane / 4);
     SG_UNROLL
     for (u32 upper = 0; upper < 2; upper++) {
       const u32 pair = i / 2 * 2 + upper, word = pair / P::kPairsPerWord;

@@ -7,6 +7,13 @@
 
 namespace sg {
 
+// A barrier of the kWarps that hold sums.
+template <class C>
+SG_DEVICE void sync_workers() {
+  if constexpr (C::kHelpers > 0) sync_some(1, C::kWarps * kLanes);
+  else sync_block();
+}
+
 template <class C>
 class Finisher {
   static constexpr u32 kThreads = C::kWarps * kLanes, kRows = C::kWarps * C::kStrips * kStripRows;
@@ -60,25 +67,29 @@ class Finisher {
   }
 
   SG_DEVICE void store_plainly(const Epilogue<C, 4, true>& epilogue, u32 first_token, u32 token, u32 tokens) const {
-    constexpr u32 kTogether = C::kMostSplit > 1 ? 1 : C::kFused ? 2 : 4;
+    constexpr u32 kTogether = C::kMostSplit > 1 ? 1 : C::kFused && (C::kHelpers < 4 || C::kWarps > 8) ? 2 : 4;
     const u32 stride = kPassTokens * (C::kMostSplit == 1 ? 1 : tile.split);
     u8* out = args.out.data + (first_token + token) * args.out.row_stride + column * u64(2);
     SG_NO_UNROLL
     for (; token < tokens; token += kTogether * stride) {
       Run<C, 4> runs[kTogether];
+      u32 own[kTogether];
+      float scales[kTogether];
       SG_UNROLL
       for (u32 i = 0; i < kTogether; i++) {
         // A residual may be the result, of which a thread may read only its own part.
-        const u32 own = token + i * stride < tokens ? token + i * stride : token;
-        get(own, runs[i]);
-        epilogue.apply(first_token + own, runs[i]);
+        own[i] = first_token + (token + i * stride < tokens ? token + i * stride : token);
+        scales[i] = epilogue.scale_of(own[i]);
       }
       SG_UNROLL
+      for (u32 i = 0; i < kTogether; i++) {
+        get(own[i] - first_token, runs[i]);
+        epilogue.scale(own[i], scales[i], runs[i]);
+      }
+      epilogue.conclude(own, runs);
+      SG_UNROLL
       for (u32 i = 0; i < kTogether; i++, out += stride * args.out.row_stride) {
-        const auto pair = [&](const float* sums) {
-          return args.out.type == Type::f16 ? to_halves<Type::f16>(sums[0], sums[1])
-                                            : to_halves<Type::bf16>(sums[0], sums[1]);
-        };
+        const auto pair = [&](const float* sums) { return to_pair(args.out.type, sums[0], sums[1]); };
         if (token + i * stride < tokens) store(out, pair(runs[i][0]) | u64(pair(runs[i][0] + 2)) << 32);
       }
     }
@@ -92,16 +103,16 @@ class Finisher {
         place(thread_index() % kRunsPerToken),
         column(first_strip / kParts<C> * kStripRows + place * 4) {}
 
-  // Follows a barrier of the block.
+  // Follows `sync_workers`.
   SG_DEVICE void run(const Sums<C>& sums, u32 first_token, u32 rank) const {
     const u32 end = min(args.m, first_token + C::kTokenTiles * kTileTokens);
     const u32 own_token = rank * kPassTokens + thread_index() / kRunsPerToken;
     const Epilogue<C, 4, true> epilogue(args, column);
     SG_NO_UNROLL
     for (u32 chunk = 0; first_token < end; chunk++, first_token += kChunkTokens) {
-      if (chunk > 0) sync_block();
+      if (chunk > 0) sync_workers<C>();
       put(sums, chunk);
-      if constexpr (C::kMostSplit == 1) sync_block();
+      if constexpr (C::kMostSplit == 1) sync_workers<C>();
       else cluster_publish(), cluster_wait();
 
       const u32 tokens = min(end - first_token, kChunkTokens);

@@ -1,16 +1,15 @@
 // Hopper's way to the products: the copy engine brings x, and groups of four warps multiply it in the background.
 #pragma once
 
-#include "tile/jobs.h"
+#include "tile/group_products.h"
 
 namespace sg {
 
 // Each stage of the ring has a gate that says it is full, and one that says every warp is done with it. The warps take
 // turns to refill a stage, two steps after they used it, by when the others are most likely done with it too.
 template <class C>
-class GroupEngine {
-  static constexpr u32 kSize = size_of(C::kX), kLines = C::kStep * kSize / kLineBytes;
-  static constexpr u32 kBoxBytes = C::kTokenTiles * kTileTokens * kLineBytes, kStageBytes = kLines * kBoxBytes;
+class GroupEngine : public GroupProducts<C> {
+  using P = GroupProducts<C>;
 
   const TileArgs& args;
   const u32 gates, warp, lane;
@@ -27,11 +26,9 @@ class GroupEngine {
       : args(args), gates(warp_uniform(shared_memory() + args.gates_at)), warp(warp), lane(lane), next(start) {}
 
   SG_DEVICE void open() const {
-    if (thread_index() < C::kStages) {
-      open_gate(full(thread_index()), 1);
-      open_gate(empty(thread_index()), C::kWarps);
-    }
-    if (thread_index() == kLanes) prefetch_map(args.x_map);
+    if (warp == 0 && is_elected()) open_gates<C::kStages>(full(0), 1);
+    if (warp == 1 && is_elected()) open_gates<C::kStages>(empty(0), C::kWarps);
+    if (warp == 2 && is_elected()) prefetch_map(args.x_map);
     sync_block();
   }
 
@@ -47,11 +44,12 @@ class GroupEngine {
     if (warp == filler) {
       await_gate(empty(filled.index), filled.lap ^ 1);
       if (is_elected()) {
-        const u32 gate = full(filled.index), to = shared_memory() + filled.index * kStageBytes;
-        arrive_with_bytes(gate, kStageBytes);
+        const u32 gate = full(filled.index), to = shared_memory() + filled.index * P::kStageBytes;
+        arrive_with_bytes(gate, P::kStageBytes);
         SG_UNROLL
-        for (u32 line = 0; line < kLines; line++)
-          copy_box(to + line * kBoxBytes, args.x_map, (next.step * kLines + line) * (kLineBytes / kSize), first_token, gate);
+        for (u32 line = 0; line < P::kLines; line++)
+          copy_box(to + line * P::kBoxBytes, args.x_map, (next.step * P::kLines + line) * (kLineBytes / P::kSize),
+                   first_token, gate);
       }
       sync_warp();
     }
@@ -69,28 +67,7 @@ class GroupEngine {
   template <Type kA, class Sum, u32 kBatch>
   SG_DEVICE void start(Sum (&sums)[C::kStrips][C::kTokenTiles][4], Vector (&a)[C::kStrips][kBatch], u32 first,
                        bool adds) const {
-    const u32 stage = box_operand(shared_memory()) + used.index * (kStageBytes / 16);
-    SG_UNROLL
-    for (u32 j = 0; j < C::kStrips * kBatch * 4; j++) pin(a[j / 4 / kBatch][j / 4 % kBatch].word[j % 4]);
-    open_products();
-    SG_UNROLL
-    for (u32 i = 0; i < kBatch; i++) {
-      const u32 b = stage + (first + i) / 4 * (kBoxBytes / 16) + (first + i) % 4 * 2;
-      SG_UNROLL
-      for (u32 s = 0; s < C::kStrips; s++) start_products<kA, C::kX>(sums[s], a[s][i], b, adds || i > 0);
-    }
-    commit_products();
-  }
-
-  // Waits for all batches but the newest.
-  SG_DEVICE void catch_up() const { await_products<1>(); }
-
-  template <class Sum>
-  SG_DEVICE void settle(Sum (&sums)[C::kStrips][C::kTokenTiles][4]) const {
-    await_products<0>();
-    SG_UNROLL
-    for (u32 i = 0; i < C::kStrips * C::kTokenTiles * 4; i++)
-      pin(sums[i / 4 / C::kTokenTiles][i / 4 % C::kTokenTiles][i % 4]);
+    P::template start_in<kA>(used.index, sums, a, first, adds);
   }
 
   // The products of the previous step are done.

@@ -10,6 +10,12 @@
 
 namespace sg {
 
+template <class C, class Each>
+SG_DEVICE void for_each_sum(Each each) {
+  SG_UNROLL
+  for (u32 j = 0; j < C::kStrips * C::kTokenTiles * 4; j++) each(j / 4 / C::kTokenTiles, j / 4 % C::kTokenTiles, j % 4);
+}
+
 // The scales of x's groups for one step. Each lane fetches a few, and the warp shares them through shared memory.
 template <class C>
 class TokenScales {

@@ -1,4 +1,5 @@
-// The kernel for many tokens. The weight is still the A operand, from the same rings as in the skinny kernel.
+// The kernel for many tokens, where fed/fed.h cannot serve. The weight is still the A operand, from the same
+// rings as in the skinny kernel.
 //
 // Each warp owns kStrips strips of 16 rows, and the block shares a ring of x. A cluster splits K. Without one, a block
 // takes several jobs, and starts the copies of the next before it finishes the last. Where copies do not run in the
@@ -19,12 +20,6 @@ namespace sg {
 
 template <class C>
 class GroupEngine;
-
-template <class C, class Each>
-SG_DEVICE void for_each_sum(Each each) {
-  SG_UNROLL
-  for (u32 j = 0; j < C::kStrips * C::kTokenTiles * 4; j++) each(j / 4 / C::kTokenTiles, j / 4 % C::kTokenTiles, j % 4);
-}
 
 template <class C, class Ring, class Engine>
 SG_DEVICE void multiply_tiles(const TileArgs& args) {

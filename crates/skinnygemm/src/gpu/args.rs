@@ -167,6 +167,16 @@ pub(super) struct TileArgs {
 
 #[derive(Clone, Copy, Pod, Zeroable)]
 #[repr(C)]
+pub(super) struct FedArgs {
+    pub weight_map: TensorMap,
+    pub scales_map: TensorMap,
+    pub zeros_map: TensorMap,
+    pub out_map: TensorMap,
+    pub tile: TileArgs,
+}
+
+#[derive(Clone, Copy, Pod, Zeroable)]
+#[repr(C)]
 pub(super) struct PanelArgs {
     pub linear: LinearArgs,
     pub panel: usize,
@@ -265,6 +275,7 @@ described! {
         weight_scale, out_scale, x_axes, out_axes, bias_axes, x_scale_axes, residual_axes }
     SkinnyArgs { warp_bytes, steps, linear }
     TileArgs { x_map, steps, split, row_tiles, token_tiles, weights_at, scales_at, sums_at, gates_at, linear }
+    FedArgs { weight_map, scales_map, zeros_map, out_map, tile }
     PanelArgs { linear, panel, pitch, first_token, tokens, first_row, rows, part_bytes }
     GatherArgs { x, out, x_axes, columns, m, k }
 }
@@ -275,6 +286,7 @@ pub(crate) fn fields_of(name: &str) -> Option<(usize, Vec<Field>)> {
         "LinearArgs" => LinearArgs::layout,
         "SkinnyArgs" => SkinnyArgs::layout,
         "TileArgs" => TileArgs::layout,
+        "FedArgs" => FedArgs::layout,
         "PanelArgs" => PanelArgs::layout,
         "GatherArgs" => GatherArgs::layout,
         _ => return None,

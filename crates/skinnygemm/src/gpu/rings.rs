@@ -164,17 +164,18 @@ impl Ring {
         super::weight_has_vectors(&self.problem)
     }
 
-    /// Adds the constants of the rings, the format and the epilogue.
-    ///
-    /// `early` slots are asked for before x, which would queue behind more. It does not if we have yet to write it.
+    /// Adds the constants of a warp's rings to those of [`Self::describe_steps`].
     pub(super) fn describe(&self, source: Source, [depth, early]: [u32; 2], token_tiles: u32) -> Source {
-        let early = if self.borrowed().is_some() {
-            0
-        } else if self.problem.x_is_staged {
-            depth
-        } else {
-            early
-        };
+        (self.describe_steps(source, early, token_tiles))
+            .number("kDepth", depth)
+            .number("kWeightSlotBytes", self.slot_bytes())
+    }
+
+    /// Adds the constants of a step, the format and the epilogue.
+    ///
+    /// `early` slots are asked for before x, which would queue behind more.
+    pub(super) fn describe_steps(&self, source: Source, early: u32, token_tiles: u32) -> Source {
+        let early = if self.borrowed().is_some() { 0 } else { early };
         let source = with_x_group(with_epilogue(source, &self.problem), self.problem.x_group);
         with_format(source, &self.problem.weight)
             .dtype("kX", self.problem.x.dtype)
@@ -184,11 +185,9 @@ impl Ring {
             .flag("kOwned", self.borrowed().is_none())
             .flag("kWeightVectors", self.weight_has_vectors())
             .number("kStrips", self.strips)
-            .number("kDepth", depth)
             .number("kEarly", early)
             .number("kStep", self.step)
             .number("kSpan", self.span())
             .number("kTokenTiles", token_tiles)
-            .number("kWeightSlotBytes", self.slot_bytes())
     }
 }

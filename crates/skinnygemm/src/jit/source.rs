@@ -13,13 +13,16 @@ pub(crate) const HEADERS: &[(&str, &str)] = embed![
     "arch/amd_numbers.h",
     "arch/amd_tiles.h",
     "arch/arch.h",
+    "arch/feeding.h",
     "arch/host.h",
     "arch/host_amd.h",
+    "arch/host_feeding.h",
     "arch/host_fibers.h",
     "arch/host_numbers.h",
     "arch/host_nvidia.h",
     "arch/host_tiles.h",
     "arch/nvidia.h",
+    "arch/nvidia_feeding.h",
     "arch/nvidia_tiles.h",
     "arch/tiles.h",
     "common/casts.h",
@@ -38,6 +41,12 @@ pub(crate) const HEADERS: &[(&str, &str)] = embed![
     "decode/rows.h",
     "decode/skinny.h",
     "decode/tokens.h",
+    "fed/fed.h",
+    "fed/feeder.h",
+    "fed/stages.h",
+    "fed/weights.h",
+    "fed/workers.h",
+    "fed/writer.h",
     "linear/generic.h",
     "linear/panels.h",
     "linear/reader.h",
@@ -47,6 +56,7 @@ pub(crate) const HEADERS: &[(&str, &str)] = embed![
     "tile/finish.h",
     "tile/floats.h",
     "tile/group_engine.h",
+    "tile/group_products.h",
     "tile/jobs.h",
     "tile/step.h",
     "tile/tile.h",
@@ -73,6 +83,11 @@ impl Source {
     /// Caps registers so that this many blocks fit a multiprocessor.
     pub(crate) fn resident_blocks(self, resident_blocks: u32) -> Self {
         Self { resident_blocks, ..self }
+    }
+
+    /// Adds warps to the block that `kWarps` does not count.
+    pub(crate) fn helpers(self, warps: u32) -> Self {
+        Self { warps: self.warps + warps, ..self }.number("kHelpers", warps)
     }
 
     fn constant(mut self, kind: &str, name: &str, value: impl Display) -> Self {

@@ -16,6 +16,9 @@ pub(super) type Bytes = [u32; STRIP_ROWS * COLUMNS / 4];
 /// One high bit of each code.
 pub(super) type Bits = [u32; STRIP_ROWS * COLUMNS / 32];
 
+/// The word of a lane that has its share of each octet of a tile of bytes.
+const BYTE_WORDS: [usize; 4] = [0, 2, 1, 3];
+
 /// Closes the gap between two nibbles that have a byte each.
 fn squeeze(pair: u16) -> u8 {
     (pair | pair >> 4) as u8
@@ -128,7 +131,7 @@ pub(super) fn to_bytes(order: Order, patch: &Patch) -> Bytes {
             }
             Order::Fragments => {
                 for quad in 0..8 {
-                    deal([patch[quad][i], patch[quad + 8][i]], &mut words[i / 4 * 128..], quad, i % 4);
+                    deal([patch[quad][i], patch[quad + 8][i]], &mut words[i / 4 * 128..], quad, BYTE_WORDS[i % 4]);
                 }
             }
         }
@@ -147,7 +150,7 @@ pub(super) fn from_bytes(order: Order, words: &Bytes, patch: &mut Patch) {
             }
             Order::Fragments => {
                 for quad in 0..8 {
-                    [patch[quad][i], patch[quad + 8][i]] = collect(&words[i / 4 * 128..], quad, i % 4);
+                    [patch[quad][i], patch[quad + 8][i]] = collect(&words[i / 4 * 128..], quad, BYTE_WORDS[i % 4]);
                 }
             }
         }

@@ -19,8 +19,10 @@ pub(super) const CAPTURE_THREAD_LOCAL: c_int = 1;
 pub(super) const CAPTURE_RELAXED: c_int = 2;
 pub(super) const TENSOR_MAP_UINT8: c_int = 0;
 pub(super) const TENSOR_MAP_UINT16: c_int = 1;
+pub(super) const TENSOR_MAP_UINT64: c_int = 4;
+pub(super) const TENSOR_MAP_SWIZZLE_NONE: c_int = 0;
 pub(super) const TENSOR_MAP_SWIZZLE_128B: c_int = 3;
-pub(super) const TENSOR_MAP_L2_PROMOTION_128B: c_int = 2;
+pub(super) const TENSOR_MAP_L2_PROMOTION_256B: c_int = 3;
 const ERROR_OUT_OF_MEMORY: c_int = 2;
 const ERROR_NOT_INITIALIZED: c_int = 3;
 

@@ -19,7 +19,7 @@ use super::functions::Functions;
 use super::libraries::call;
 use super::timing::Timer;
 use super::{Access, Boxes, Compiled, Driver, Function, Gemm, GemmShape, Grid, TensorMap};
-use crate::error::{Result, ensure};
+use crate::error::{ErrorKind, Result, ensure};
 use crate::jit::Source;
 use crate::target::{Chip, Gpu};
 
@@ -243,11 +243,16 @@ impl Driver for Cuda {
     }
 
     fn tensor_map(&self, address: usize, boxes: &Boxes) -> Result<TensorMap> {
-        let dtype = if boxes.size == 1 { api::TENSOR_MAP_UINT8 } else { api::TENSOR_MAP_UINT16 };
+        let dtype = match boxes.size {
+            1 => api::TENSOR_MAP_UINT8,
+            2 => api::TENSOR_MAP_UINT16,
+            _ => api::TENSOR_MAP_UINT64,
+        };
         let (sizes, pitch) = ([boxes.columns as u64, boxes.rows as u64], boxes.pitch as u64);
-        let (box_sizes, steps, mut map) = ([128 / boxes.size as u32, boxes.box_rows], [1; 2], TensorMap([0; 16]));
+        let (box_sizes, steps, mut map) = ([boxes.box_columns(), boxes.box_rows], [1; 2], TensorMap([0; 16]));
         let (sizes, box_sizes, steps) = (sizes.as_ptr(), box_sizes.as_ptr(), steps.as_ptr());
-        let (swizzle, l2) = (api::TENSOR_MAP_SWIZZLE_128B, api::TENSOR_MAP_L2_PROMOTION_128B);
+        let swizzle = boxes.box_bytes.map_or(api::TENSOR_MAP_SWIZZLE_128B, |_| api::TENSOR_MAP_SWIZZLE_NONE);
+        let l2 = api::TENSOR_MAP_L2_PROMOTION_256B;
         // SAFETY: the arrays have two dimensions. The zeros ask for no interleaving, and for zeros outside the matrix.
         self.context()?.enter(|api| unsafe {
             call!(
@@ -260,7 +265,14 @@ impl Driver for Cuda {
 
     fn prepare_gemm(&self, shape: &GemmShape) -> Result<Box<dyn Gemm>> {
         let context = self.context()?;
-        let blas = self.blas.get_or_init(|| Blas::open(context).map(|blas| &*Box::leak(Box::new(blas))));
+        let blas = match self.blas.get() {
+            Some(blas) => blas,
+            // Only a missing library is remembered. Another failure, as for want of memory, may pass.
+            None => match Blas::open(context) {
+                Err(cause) if cause.kind() != ErrorKind::Unavailable => return Err(cause),
+                opened => self.blas.get_or_init(|| opened.map(|blas| &*Box::leak(Box::new(blas)))),
+            },
+        };
         blas.clone()?.prepare(shape)
     }
 

@@ -43,7 +43,7 @@ const ENOUGH_IN_FLIGHT: f64 = 65536.0;
 const STARVING: f64 = 0.07;
 const SMALL_BLOCKS: f64 = 0.025;
 /// Decoding beside four tiles of tokens takes longer than the limits say, and the fit had no call of more tokens.
-const FULL_TILES: f64 = 1.1;
+const FULL_TILES: f64 = 1.15;
 const SEVERAL_PASSES: f64 = 1.15;
 /// Of the bandwidth that the other families reach.
 const MEMORY_SHARE: f64 = 1.03;

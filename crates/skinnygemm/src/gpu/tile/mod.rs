@@ -1,11 +1,14 @@
-//! The family for many tokens: a block takes up to 256 of them, against up to 256 rows. See also [`floats`].
+//! The family for many tokens: a block takes up to 256 of them, against up to 256 rows. See also [`fed`] and [`floats`].
 
+mod fed;
 mod floats;
 mod rule;
+mod scaling;
+mod sizes;
 mod tiling;
 
 pub(super) use floats::multiplies_floats;
-use tiling::{Scaling, Tiling};
+use tiling::Tiling;
 
 use super::args::{LinearArgs, Loaded, TileArgs};
 use super::gpu_of;
@@ -15,9 +18,12 @@ use crate::driver::{Boxes, Grid};
 use crate::error::Result;
 use crate::jit::Source;
 use crate::ops::{Call, Problem};
-use crate::plan::{Kernel, Launcher, Method, Offer, Precision, Queue};
+use crate::plan::{Kernel, Launcher, Method, Offer, Queue};
 use crate::target::Target;
 use crate::tensor::Device;
+
+/// A fed tiling is seldom the slower, so the others win only by more than the error of their rule.
+const UNFED_MARGIN: f64 = 1.15;
 
 pub(super) struct Tile;
 
@@ -30,21 +36,18 @@ impl Kernel for Tile {
         if multiplies_floats(problem, gpu_of(target)) {
             return floats::offers(problem, gpu_of(target));
         }
-        let ring = Ring::new(problem, gpu_of(target))?;
+        let ring = Ring { bytes: problem.x.dtype.size() == 1, ..Ring::new(problem, gpu_of(target))? };
         super::require_products(problem)?;
+        let fed = fed::offers(ring);
+        let margin = if fed.is_empty() { 1.0 } else { UNFED_MARGIN };
         let offer = |tiling: Tiling| Offer {
             config: tiling.config(),
-            cost: rule::cost(&tiling),
-            precision: Precision {
-                tensor_cores: true,
-                weight_rounded_to: (tiling.scaling == Scaling::Rounded).then_some(ring.half),
-                short_fp8_sums: tiling.ring.multiplies_fp8(),
-                ..Precision::default()
-            },
+            cost: rule::cost(&tiling) * margin,
+            precision: tiling.scaling.precision(&tiling.ring),
             copies: Vec::new(),
             method: Box::new(tiling),
         };
-        Ok(Tiling::all(ring, Order::of(&ring))?.into_iter().map(offer).collect())
+        Ok(Tiling::all(ring, Order::of(&ring))?.into_iter().map(offer).chain(fed).collect())
     }
 }
 

@@ -3,7 +3,8 @@
 //! The main loop has six limits, and the slowest dominates. The constants are fitted to sweeps of every configuration
 //! on an H100, for the mean of chained and separated calls; docs/performance.md lists the shapes.
 
-use super::tiling::{Scaling, Tiling};
+use super::scaling::{Scaling, has_half_scales};
+use super::tiling::Tiling;
 use crate::gpu::rates;
 use crate::weight::STRIP_ROWS;
 
@@ -49,7 +50,7 @@ fn step_us(tiling: &Tiling, slices: f64) -> f64 {
     let (rounding, span_tokens) = match tiling.scaling {
         Scaling::Last => (0.0, 0),
         Scaling::InSpans => (0.0, tiling.tokens),
-        Scaling::Rounded => (if tiling.has_half_scales() { 1.0 } else { WIDE_ROUNDING }, 0),
+        Scaling::Rounded => (if has_half_scales(ring) { 1.0 } else { WIDE_ROUNDING }, 0),
     };
     // Only the sums of a span have to be waited for.
     let (waits, scales) = if span_tokens > 0 { (ring.spans(), 0) } else { (1, ring.spans() - 1) };

@@ -2,40 +2,22 @@
 
 use bytemuck::Zeroable;
 
+use super::scaling::{Scaling, scalings};
+use super::sizes::{self, CHUNK_TOKENS, MOST_LONG_STEP_TOKENS, SPLITS, lines_of_x, token_counts};
 use crate::driver::{Boxes, Grid};
-use crate::dtype::DType;
 use crate::gpu::args::TileArgs;
-use crate::gpu::rings::{LINE_BYTES, Ring, TILE_TOKENS};
+use crate::gpu::rates;
+use crate::gpu::rings::{Ring, TILE_TOKENS};
 use crate::gpu::skinny::Order;
-use crate::gpu::{may_round_weights, rates};
 use crate::jit::Source;
-use crate::ops::WeightClass;
 use crate::plan::Config;
 use crate::target::Gpu;
 use crate::weight::{Element, STRIP_ROWS};
 
-/// Each needs a text of its own in `arch/nvidia_tiles.h`.
-const TOKENS: [u32; 10] = [8, 16, 32, 48, 64, 96, 128, 160, 192, 256];
 const WARPS: [u32; 4] = [4, 8, 12, 16];
 const STRIPS: [u32; 2] = [1, 2];
-const SPLITS: [u32; 7] = [1, 2, 3, 4, 5, 6, 8];
 const SHARES: [u32; 2] = [1, 2];
 const MOST_DEPTH: u32 = 8;
-/// Up to here a step is 128 columns, which halves the barriers. Beyond, its x would leave room for too few stages.
-const MOST_LONG_STEP_TOKENS: u32 = 64;
-/// The tokens whose sums a lone block passes through shared memory at a time.
-const CHUNK_TOKENS: u32 = 32;
-
-/// Where the scales of the weight and of x's groups come in.
-#[derive(Clone, Copy, PartialEq, Eq)]
-pub(super) enum Scaling {
-    /// A row has one at most, which multiplies its whole sum.
-    Last,
-    /// They multiply the f32 sum of each span.
-    InSpans,
-    /// They are multiplied into the 16-bit operands.
-    Rounded,
-}
 
 #[derive(Clone, Copy)]
 pub(super) struct Tiling {
@@ -56,30 +38,9 @@ pub(super) struct Tiling {
     pub workers: u32,
 }
 
-/// The ways to apply the scales, or why there is none.
-fn scalings(ring: &Ring, order: Option<Order>) -> Result<Vec<Scaling>, String> {
-    let (problem, format) = (&ring.problem, ring.format());
-    let has_groups = format.is_some_and(|format| order.is_some() || format.group_size().is_some());
-    let exact = if ring.bytes || problem.x_group.is_some() || has_groups { Scaling::InSpans } else { Scaling::Last };
-    let exact = format.is_none_or(|format| format.addend_type().is_none()).then_some(exact);
-    let rounds = format.is_some() && exact != Some(Scaling::Last) && may_round_weights(problem, ring.half);
-    let all: Vec<_> = exact.into_iter().chain(rounds.then_some(Scaling::Rounded)).collect();
-    if all.is_empty() { Err("it adds offsets only where it may round the weights".into()) } else { Ok(all) }
-}
-
-/// The smallest tile that holds M, and those that cut it into several without much waste.
-fn token_counts(m: usize, least: u32) -> impl Iterator<Item = u32> {
-    let whole = TOKENS.into_iter().find(|&tokens| tokens >= least && tokens as usize >= m).unwrap_or(u32::MAX);
-    let cuts_well = move |tokens: u32| {
-        tokens >= 32 && tokens as usize >= m.min(1024) / 16 && m.next_multiple_of(tokens as usize) <= m + m / 3
-    };
-    TOKENS.into_iter().filter(move |&tokens| tokens == whole || (tokens < whole && (tokens == 64 || cuts_well(tokens))))
-}
-
 impl Tiling {
     pub(super) fn all(ring: Ring, order: Option<Order>) -> Result<Vec<Self>, String> {
         let (problem, x) = (&ring.problem, ring.problem.x.dtype);
-        let ring = Ring { bytes: x.size() == 1, ..ring };
         let has_wide_zeros = ring.format().is_some_and(|it| it.is_asymmetric() && it.element() == Element::Int(8));
         if ring.bytes && (!ring.has_byte_instruction() || has_wide_zeros) {
             return Err(format!("x is {x}, and no matrix instruction takes that with this weight as it is"));
@@ -87,7 +48,7 @@ impl Tiling {
         if order.is_some_and(|order| ring.multiplies_fp8() || order.bytes != ring.bytes) {
             return Err(format!("with x in {x} it cannot keep the order of a batch-invariant call"));
         }
-        let in_groups = ring.gpu.has_group_products() && pitch_of_x(&ring).is_some();
+        let in_groups = ring.gpu.has_group_products() && lines_of_x(&ring, 1).is_some();
         let (scalings, mut all) = (scalings(&ring, order)?, Vec::new());
         for tokens in token_counts(problem.m, if in_groups { 8 } else { 16 }) {
             for (&scaling, strips) in scalings.iter().flat_map(|scaling| STRIPS.map(|strips| (scaling, strips))) {
@@ -172,11 +133,11 @@ impl Tiling {
     fn places(&self) -> [u32; 5] {
         let weights = self.stages() * self.tokens * self.ring.token_bytes();
         let scales = weights + self.warps * self.depth * self.ring.slot_bytes();
-        let scale_bytes = self.warps * self.ring.spans() * self.tokens.next_multiple_of(32) * 4;
-        let rings_end = scales + self.ring.problem.x_group.map_or(0, |_| scale_bytes);
+        let rings_end = scales + sizes::token_scale_bytes(&self.ring, self.warps, self.tokens);
         // A block with one job is done with its rings when it finishes.
         let sums = if self.clusters() == self.jobs() { 0 } else { rings_end };
-        let gates = rings_end.max(sums + self.chunk_tokens() * (self.block_strips() * STRIP_ROWS as u32 * 4 + 16));
+        let gates =
+            rings_end.max(sums + sizes::chunk_bytes(self.chunk_tokens(), self.block_strips() * STRIP_ROWS as u32));
         [weights, scales, sums, gates, gates + self.stages() * 16]
     }
 
@@ -211,16 +172,6 @@ impl Tiling {
             + extras.into_iter().filter_map(|(has, count)| has.then_some(count)).sum::<u32>()
     }
 
-    /// Whether the 16-bit type holds each scale times what the decoder shrinks its codes by.
-    pub(super) fn has_half_scales(&self) -> bool {
-        let WeightClass::Quantized { format, magnitudes } = self.ring.problem.weight else { return false };
-        let has_bits = match (format.scale_type(), self.ring.half) {
-            (Some(DType::F32), _) | (Some(DType::F16), DType::BF16) => false,
-            (_, half) => half == DType::BF16 || format.float_code().is_some() || magnitudes.leave_f16_headroom,
-        };
-        has_bits && format.addend_type().is_none() && format.super_group_size().is_none()
-    }
-
     pub(super) fn grid(&self) -> Grid {
         Grid {
             cluster: self.split,
@@ -245,34 +196,22 @@ impl Tiling {
             scales_at,
             sums_at,
             gates_at,
-
             ..Zeroable::zeroed()
         }
     }
 
     pub(super) fn boxes(&self) -> Option<Boxes> {
-        let (problem, pitch) = (&self.ring.problem, pitch_of_x(&self.ring).filter(|_| self.in_groups)?);
-        Some(Boxes { size: problem.x.dtype.size(), columns: problem.k, rows: problem.m, pitch, box_rows: self.tokens })
+        lines_of_x(&self.ring, self.tokens).filter(|_| self.in_groups)
     }
 
     pub(super) fn source(&self) -> Source {
         let source = Source::new("tile/tile.h", "tile", "TileArgs", self.warps).resident_blocks(self.share);
-        (self.ring.describe(source, [self.depth, 2], self.tokens / TILE_TOKENS))
+        let source = self.ring.describe(source.helpers(0), [self.depth, 2], self.tokens / TILE_TOKENS);
+        (self.scaling.describe(&self.ring, source))
             .flag("kInGroups", self.in_groups)
-            .flag("kInSpans", self.scaling == Scaling::InSpans)
-            .flag("kRounds", self.scaling == Scaling::Rounded)
-            .flag("kHalfScales", self.has_half_scales())
             .number("kStages", self.stages())
             .number("kWorkers", self.workers)
-            .number("kMostSplit", if self.split > 1 { SPLITS[SPLITS.len() - 1] } else { 1 })
+            .number("kMostSplit", sizes::most_split(self.split))
             .number("kChunkTiles", self.chunk_tokens() / TILE_TOKENS)
     }
-}
-
-/// The bytes between the rows of x, if a tensor map can describe it.
-fn pitch_of_x(ring: &Ring) -> Option<usize> {
-    let (x, row_bytes) = (&ring.problem.x, ring.problem.k * ring.problem.x.dtype.size());
-    let lone = row_bytes.next_multiple_of(LINE_BYTES as usize);
-    let pitch = if ring.problem.m == 1 { lone } else { usize::try_from(x.row_stride?).ok()? };
-    (x.has_vector_rows() && (row_bytes..Boxes::PITCH_LIMIT).contains(&pitch)).then_some(pitch)
 }

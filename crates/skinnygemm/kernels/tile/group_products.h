@@ -1,0 +1,48 @@
+// Products that a group of four warps runs in the background, on a ring of x that starts shared memory.
+#pragma once
+
+#include "tile/jobs.h"
+
+namespace sg {
+
+template <class C>
+struct GroupProducts {
+  static constexpr u32 kSize = size_of(C::kX), kLines = C::kStep * kSize / kLineBytes;
+  static constexpr u32 kBoxBytes = C::kTokenTiles * kTileTokens * kLineBytes, kStageBytes = kLines * kBoxBytes;
+
+  template <u32 kCount, u32 kBatch>
+  static SG_DEVICE void pin_operands(Vector (&a)[kCount][kBatch]) {
+    SG_UNROLL
+    for (u32 j = 0; j < kCount * kBatch * 4; j++) pin(a[j / 4 / kBatch][j / 4 % kBatch].word[j % 4]);
+  }
+
+  // A batch is the slices from `first` on, of kCount strips.
+  template <Type kA, class Sum, u32 kCount, u32 kBatch>
+  static SG_DEVICE void start_in(u32 stage, Sum (&sums)[kCount][C::kTokenTiles][4], Vector (&a)[kCount][kBatch],
+                                 u32 first, bool adds) {
+    const u32 x = box_operand(shared_memory()) + stage * (kStageBytes / 16);
+    pin_operands(a);
+    open_products();
+    SG_UNROLL
+    for (u32 i = 0; i < kBatch; i++) {
+      const u32 b = x + (first + i) / 4 * (kBoxBytes / 16) + (first + i) % 4 * 2;
+      SG_UNROLL
+      for (u32 s = 0; s < kCount; s++) start_products<kA, C::kX>(sums[s], a[s][i], b, adds || i > 0);
+    }
+    commit_products();
+  }
+
+  // Waits for all batches but the newest.
+  static SG_DEVICE void catch_up() { await_products<1>(); }
+
+  // Waits for these sums, which are in none of the newest kPending batches.
+  template <u32 kPending = 0, class Sum, u32 kCount>
+  static SG_DEVICE void settle(Sum (&sums)[kCount][C::kTokenTiles][4]) {
+    await_products<kPending>();
+    SG_UNROLL
+    for (u32 i = 0; i < kCount * C::kTokenTiles * 4; i++)
+      pin(sums[i / 4 / C::kTokenTiles][i / 4 % C::kTokenTiles][i % 4]);
+  }
+};
+
+}  // namespace sg

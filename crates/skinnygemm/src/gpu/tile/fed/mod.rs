@@ -1,0 +1,79 @@
+//! The tile kernel with a division of labour, for Hopper: one warp has the copy engine bring both operands.
+
+mod rule;
+mod tiling;
+
+use bytemuck::Zeroable;
+use tiling::Tiling;
+
+use crate::driver::{Boxes, Grid};
+use crate::error::Result;
+use crate::gpu::args::{FedArgs, LinearArgs, Loaded, TileArgs};
+use crate::gpu::rings::Ring;
+use crate::jit::Source;
+use crate::ops::{Call, CallWeight};
+use crate::plan::{Launcher, Method, Offer, Queue};
+use crate::tensor::Device;
+
+/// There are none where the card, the format or the strides rule it out. The other tilings serve those.
+pub(super) fn offers(ring: Ring) -> Vec<Offer> {
+    let offer = |tiling: Tiling| Offer {
+        config: tiling.config(),
+        cost: rule::cost(&tiling),
+        precision: tiling.scaling.precision(&tiling.ring),
+        copies: Vec::new(),
+        method: Box::new(tiling),
+    };
+    Tiling::all(ring).into_iter().map(offer).collect()
+}
+
+impl Method for Tiling {
+    fn sources(&self) -> Vec<Source> {
+        vec![self.source()]
+    }
+
+    fn grids(&self) -> Vec<Grid> {
+        vec![self.grid()]
+    }
+
+    fn load(&self, device: Device) -> Result<Box<dyn Launcher>> {
+        let kernel = Loaded::new(&self.source(), device)?;
+        Ok(Box::new(Ready { kernel, grid: self.grid(), args: self.args(), tiling: *self }))
+    }
+}
+
+struct Ready {
+    kernel: Loaded,
+    grid: Grid,
+    args: TileArgs,
+    tiling: Tiling,
+}
+
+impl Launcher for Ready {
+    unsafe fn launch(&self, call: &Call<'_>, queue: &Queue<'_>) -> Result<()> {
+        let tiling = &self.tiling;
+        let map = |address, boxes: Option<Boxes>| {
+            boxes.map_or(Ok(Zeroable::zeroed()), |boxes| self.kernel.driver.tensor_map(address, &boxes))
+        };
+        let (x_map, linear) = (map(call.x.address, tiling.x_boxes())?, LinearArgs::new(call));
+        let (tile, out_map) = (TileArgs { x_map, linear, ..self.args }, map(call.out.address, tiling.out_boxes())?);
+        let mut args = FedArgs { tile, out_map, ..Zeroable::zeroed() };
+        match &call.weight {
+            CallWeight::Dense { matrix, .. } => args.weight_map = map(matrix.address, tiling.dense_boxes())?,
+            CallWeight::Quantized(weight) => {
+                let (layout, [codes, scales, zeros]) = (weight.layout(), tiling.strip_bytes());
+                let plane = |start, bytes: usize, box_bytes: u32| {
+                    let (pitch, rows, box_rows) = (bytes / layout.strips, layout.strips, tiling.part_strips());
+                    let boxes =
+                        Boxes { size: 8, columns: pitch / 8, rows, pitch, box_rows, box_bytes: Some(box_bytes) };
+                    map(weight.address() + start, (box_bytes > 0).then_some(boxes))
+                };
+                args.weight_map = plane(0, layout.strips * layout.pitch, codes)?;
+                args.scales_map = plane(layout.scales.start, layout.scales.len(), scales)?;
+                args.zeros_map = plane(layout.zeros.start, layout.zeros.len(), zeros)?;
+            }
+        }
+        // SAFETY: the caller vouches for the call.
+        unsafe { self.kernel.launch(self.grid, &args, queue.stream) }
+    }
+}
