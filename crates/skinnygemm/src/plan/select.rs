@@ -8,7 +8,7 @@ use super::explanation::{Plan, Rejection};
 use super::kernel::{Kernel, Offer, WEIGHT_COPY};
 use super::wish::Wish;
 use crate::dtype::DType;
-use crate::error::{Result, ensure, error, list, quote};
+use crate::error::{ErrorKind, Result, ensure, error, list, quote};
 use crate::ops::{Operation, Signature};
 use crate::target::Target;
 use crate::tensor::Device;
@@ -158,6 +158,10 @@ impl<P: Operation> Selection<P> {
         while let Some((kernel, offer)) = self.ranked.first() {
             let kernel = kernel.name();
             if let Err(cause) = offer.method.check(device) {
+                // The plan is kept, and would stay the slower one when there is memory again.
+                if cause.kind() == ErrorKind::OutOfMemory {
+                    return Err(cause);
+                }
                 self.rejected.push(Rejection { kernel, reason: cause.to_string() });
                 self.ranked.retain(|other| other.0.name() != kernel);
             } else if let Err(cause) = check_sources(offer, device) {

@@ -23,6 +23,7 @@ const PREF_MAX_WORKSPACE_BYTES: c_int = 1;
 const PREF_REDUCTION_SCHEME_MASK: c_int = 3;
 const PREF_MIN_ALIGNMENT_A_BYTES: c_int = 5;
 const REDUCTION_SCHEME_COMPUTE_TYPE: u32 = 2;
+const STATUS_ALLOC_FAILED: c_int = 3;
 const STATUS_NOT_SUPPORTED: c_int = 15;
 
 fn data_type(dtype: DType) -> c_int {
@@ -65,6 +66,7 @@ function_table!(Lt {
 impl Lt {
     fn check(&self, status: c_int, function: &str) -> Result<()> {
         ensure!(status != STATUS_NOT_SUPPORTED, Declined, "cuBLASLt has no algorithm for these operands");
+        ensure!(status != STATUS_ALLOC_FAILED, OutOfMemory, "{function} failed: cuBLASLt is out of memory");
         ensure!(status == 0, Driver, "{function} failed with cuBLAS status {status}");
         Ok(())
     }
