@@ -2,9 +2,10 @@
 
 use std::ffi::c_char;
 
+use skinnygemm::internal::With;
 use skinnygemm::{Convert, DType, DynamicQuantize, Scale, View};
 
-use crate::options::{With, finish, operate};
+use crate::options::{finish, operate};
 use crate::pointers::{Growing, optional, parsed, required, size};
 use crate::status::{Outcome, invalid, require};
 use crate::tensor::{optional_view, scale, view, view_mut};

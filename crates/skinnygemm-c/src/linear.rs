@@ -3,8 +3,9 @@
 use std::ffi::c_char;
 
 use skinnygemm::Linear;
+use skinnygemm::internal::With;
 
-use crate::options::{With, finish, operate};
+use crate::options::{finish, operate};
 use crate::pointers::{Growing, optional, parsed, size};
 use crate::status::invalid;
 use crate::tensor::{optional_view, scale, view, view_mut};

@@ -108,22 +108,10 @@ pub(crate) unsafe fn operate<A: Growing>(
     })
 }
 
-pub(crate) trait With: Sized {
-    /// Calls a builder's setter if there is a value for it.
-    fn with<T>(self, value: Option<T>, set: impl FnOnce(Self, T) -> Self) -> Self {
-        match value {
-            Some(value) => set(self, value),
-            None => self,
-        }
-    }
-}
-
-impl<T> With for T {}
-
 /// Gives a builder the options, and runs it into the outputs or explains that. The builders share no trait.
 macro_rules! finish {
     ($builder:expr, $options:expr, $first:ident $(, $more:ident)*) => {{
-        use $crate::options::With;
+        use skinnygemm::internal::With;
         let stream = $options.stream($first.view().device());
         let call = $builder.strict($options.strict).with($options.kernel, |call, kernel| call.kernel(kernel));
         Ok(if $options.explains {

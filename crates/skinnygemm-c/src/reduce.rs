@@ -1,9 +1,10 @@
 //! Reductions.
 
+use skinnygemm::internal::With;
 use skinnygemm::{Reduce, View};
 use smallvec::SmallVec;
 
-use crate::options::{With, finish, operate};
+use crate::options::{finish, operate};
 use crate::pointers::{Growing, array};
 use crate::status::require;
 use crate::tensor::{view, view_mut};

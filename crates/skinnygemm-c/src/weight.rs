@@ -3,9 +3,9 @@
 use std::ffi::{CString, c_char, c_void};
 use std::ptr;
 
+use skinnygemm::internal::With;
 use skinnygemm::{FromCodes, Weight};
 
-use crate::options::With;
 use crate::pointers::{Growing, array, borrow, check_array, deliver, free, grown, hand_over, parsed, required, size};
 use crate::status::{Outcome, c_string, guard, require};
 use crate::tensor::{optional_view, view};

@@ -141,18 +141,6 @@ fn all<T, const COUNT: usize>(results: [PyResult<T>; COUNT]) -> PyResult<[T; COU
     Ok(std::array::from_fn(|_| all.next().expect("there is one for each")))
 }
 
-/// Applies a setter of a builder if there is a value for it.
-pub trait With: Sized {
-    fn with<T>(self, value: Option<T>, set: impl FnOnce(Self, T) -> Self) -> Self {
-        match value {
-            Some(value) => set(self, value),
-            None => self,
-        }
-    }
-}
-
-impl<T> With for T {}
-
 /// Finishes a [`Call`] with a builder that has one result.
 macro_rules! finish {
     ($call:expr, $builder:expr, $inputs:expr) => {{

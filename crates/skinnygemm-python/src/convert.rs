@@ -2,10 +2,11 @@
 
 use pyo3::prelude::*;
 use pyo3::types::{PyFloat, PyInt};
+use skinnygemm::internal::With;
 use skinnygemm::{Convert, DType, DynamicQuantize, Scale, View};
 
 use crate::array::{self, Array};
-use crate::call::{Call, Optional, With, finish};
+use crate::call::{Call, Optional, finish};
 use crate::format;
 use crate::scale::ScaleArgument;
 

@@ -1,10 +1,11 @@
 //! `linear`.
 
 use pyo3::prelude::*;
+use skinnygemm::internal::With;
 use skinnygemm::{Activation, Linear, WeightRef};
 
 use crate::array::Array;
-use crate::call::{Call, Optional, With, finish};
+use crate::call::{Call, Optional, finish};
 use crate::errors::Argument;
 use crate::format;
 use crate::scale::ScaleArgument;

@@ -2,8 +2,9 @@
 
 use pyo3::prelude::*;
 use skinnygemm::Reduce;
+use skinnygemm::internal::With;
 
-use crate::call::{Call, Optional, With, finish};
+use crate::call::{Call, Optional, finish};
 use crate::errors::Argument;
 
 /// More than any array has dimensions, so that an endless iterator ends in an error.

@@ -4,10 +4,11 @@ use numpy::prelude::*;
 use numpy::{PyArray1, PyArray2};
 use pyo3::prelude::*;
 use pyo3::types::{PyBytes, PyString, PyTuple};
+use skinnygemm::internal::With;
 use skinnygemm::{Device, ErrorKind, FromCodes, Weight};
 
 use crate::array::Array;
-use crate::call::{Optional, With};
+use crate::call::Optional;
 use crate::errors::{Argument, OrRaise};
 use crate::format::{self, PyFormat};
 use crate::torch::Torch;

@@ -146,7 +146,7 @@ macro_rules! option_setters {
         }
 
         #[doc(hidden)]
-        pub fn observer(mut self, observer: &'a dyn crate::internal::Observer) -> Self {
+        pub fn observer(mut self, observer: &'a dyn crate::observe::Observer) -> Self {
             self.options.observer = Some(observer);
             self
         }

@@ -16,6 +16,19 @@ use crate::error::{Result, ensure};
 use crate::plan::Request;
 use crate::{DType, Device, Format, Plan, Stream, Target, View, Weight};
 
+/// For the fronts, whose arguments are optional.
+pub trait With: Sized {
+    /// Calls a builder's setter if there is a value for it.
+    fn with<T>(self, value: Option<T>, set: impl FnOnce(Self, T) -> Self) -> Self {
+        match value {
+            Some(value) => set(self, value),
+            None => self,
+        }
+    }
+}
+
+impl<T> With for T {}
+
 /// Where a call without operands is planned, and with which options.
 #[derive(Clone, Copy, Debug)]
 pub struct Planner<'a> {
