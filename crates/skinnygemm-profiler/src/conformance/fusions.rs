@@ -92,6 +92,8 @@ pub fn many_jobs() -> Vec<Case> {
 /// For the fed tile kernel: each way to bring a weight, to scale it and to store the result. `n` is a multiple of 32.
 pub fn fed(n: usize) -> Vec<Case> {
     let case = |m, dtype, format| Case { out_dtype: BF16, ..Case::new([m, n - 8, 464], dtype, format) };
+    // Among millions of random short FP8 sums, a few lie outside their bound, whatever the kernel.
+    let exact = |m, dtype, format| Case { fill: Fill::Integers, ..case(m, dtype, format) };
     let gated = |case| Case { n, activation: Some(Activation::SwiGlu), ..case };
     let (each, all) = (Some(Multiplier::Rows(F32)), Some(Multiplier::Number));
     vec![
@@ -99,10 +101,10 @@ pub fn fed(n: usize) -> Vec<Case> {
         Case { out_dtype: F16, out: Arrangement::padded(8), ..case(150, F16, "int4-g32-asym") },
         Case { out_scale: all, x_scale: each, ..case(90, BF16, "int8-asym") },
         Case { borrowed: Some(Arrangement::padded(8)), ..case(190, BF16, "bf16") },
-        Case { x_scale: each, ..case(125, E4M3FN, "fp8") },
+        Case { x_scale: each, ..exact(125, E4M3FN, "fp8") },
         Case { borrowed_type: Some(E5M2), weight_scale: each, ..case(60, E4M3FN, "bf16") },
-        Case { x_scale: Some(Multiplier::Groups(F32, 128)), ..case(100, E4M3FN, "fp8-b128-sf32") },
-        Case { fill: Fill::Integers, ..case(45, I8, "int4-g64-asym") },
+        Case { x_scale: Some(Multiplier::Groups(F32, 128)), ..exact(100, E4M3FN, "fp8-b128-sf32") },
+        exact(45, I8, "int4-g64-asym"),
         Case { out_dtype: F32, ..case(70, BF16, "nvfp4") },
         gated(case(130, BF16, "mxfp4")),
         gated(Case { borrowed: None, ..case(65, F16, "f16") }),

@@ -101,7 +101,7 @@ struct Tile {
   Vector words;
   u32 high[2];
 
-  SG_DEVICE void take(const Vector& stored) {
+  SG_DEVICE void take(Vector stored) {
     words = stored;
     if constexpr (Packed<F>::kWordBits == 8) words.word[1] = stored.word[2], words.word[2] = stored.word[1];
   }

@@ -52,6 +52,7 @@ class Feeder {
       if constexpr (C::kScaleBytes > 0) prefetch_map(args.scales_map);
       open_gates<C::kStages>(S::full(0), 1);
     }
+    sync_warp();
     const u32 first_strip = rota.job().first_strip;
     SG_NO_UNROLL
     for (Cursor<C> at = rota.steps(); int(early) < int(C::kEarly) && at.is_live(); at.advance(), early++)

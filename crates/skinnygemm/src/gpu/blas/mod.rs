@@ -23,7 +23,7 @@ const CALL_US: f64 = 2.8;
 const COLUMN_US: f64 = 0.0015;
 const FP8_COLUMN_US: f64 = 0.0011;
 const SPLIT_COLUMNS: f64 = 2800.0;
-/// Where tiles of this side would leave half of the card idle, a split of a long K takes a second launch.
+/// Where tiles of this side would leave half of the card idle, a split of a long K of FP8 takes a second launch.
 const LEAST_TILE: f64 = 64.0;
 /// The share of the bandwidth of memory that it reaches.
 const MEMORY_SHARE: f64 = 0.96;
@@ -90,7 +90,7 @@ fn cost(gpu: &Gpu, scheme: &Scheme) -> f64 {
     ];
     let is_narrow = 2.0 * (m / LEAST_TILE).ceil() * (n / LEAST_TILE).ceil() <= f64::from(gpu.multiprocessors);
     pieces * CALL_US
-        + if is_narrow && k > 2.0 * SPLIT_COLUMNS { rates::LAUNCH_US } else { 0.0 }
+        + if scheme.dtype.is_fp8() && is_narrow && k > 2.0 * SPLIT_COLUMNS { rates::LAUNCH_US } else { 0.0 }
         + limits.iter().map(|us| us.powi(6)).sum::<f64>().powf(1.0 / 6.0)
         + pass(scheme.weight.is_none(), row_panels, rates::weight_bytes(problem) + n * k * size)
         + pass(scheme.x.is_none(), pieces, 2.0 * m * k * size * row_panels)

@@ -2,6 +2,7 @@
 
 mod fed;
 mod floats;
+mod jobs;
 mod rule;
 mod scaling;
 mod sizes;

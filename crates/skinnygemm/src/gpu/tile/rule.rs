@@ -68,7 +68,7 @@ pub(super) fn cost(tiling: &Tiling) -> f64 {
     let steps = f64::from(ring.steps().div_ceil(tiling.split));
 
     // What the busiest multiprocessor does.
-    let load = (tiling.jobs() as f64 * split / rates::reach(gpu, tiling.split)).ceil();
+    let load = (tiling.jobs().count() as f64 * split / rates::reach(gpu, tiling.split)).ceil();
     let waves = (load / f64::from(tiling.share)).ceil();
     let products = slices * tokens * PRODUCT_US * if tiling.in_groups { 1.0 } else { WARP_PRODUCTS };
     let step_bytes =

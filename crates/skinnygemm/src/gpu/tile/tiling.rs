@@ -1,12 +1,10 @@
 //! The legal configurations of the tile kernel, and the sizes that follow from each.
 
-use bytemuck::Zeroable;
-
+use super::jobs::Jobs;
 use super::scaling::{Scaling, scalings};
 use super::sizes::{self, CHUNK_TOKENS, MOST_LONG_STEP_TOKENS, SPLITS, lines_of_x, token_counts};
 use crate::driver::{Boxes, Grid};
 use crate::gpu::args::TileArgs;
-use crate::gpu::rates;
 use crate::gpu::rings::{Ring, TILE_TOKENS};
 use crate::gpu::skinny::Order;
 use crate::jit::Source;
@@ -60,23 +58,13 @@ impl Tiling {
                     let tiling =
                         |split| Self { ring, scaling, in_groups, warps, tokens, split, share, depth: 0, workers };
                     let splits = SPLITS.into_iter().filter(|&split| order.is_none_or(|order| order.split == split));
-                    all.extend(splits.map(tiling).filter(|it| it.is_useful(order.is_some())).filter_map(Self::deepest));
+                    all.extend(
+                        splits.map(tiling).filter(|it| it.jobs().are_useful(order.is_some())).filter_map(Self::deepest),
+                    );
                 }
             }
         }
         Ok(all)
-    }
-
-    /// Leaves out rows and blocks that stay idle, and a split of K where the jobs alone fill the card.
-    fn is_useful(&self, is_bound: bool) -> bool {
-        let ring = &self.ring;
-        let may_split = ring.gpu.has_clusters()
-            && self.split * 2 <= ring.steps()
-            && (self.jobs() * self.split as usize) as f64
-                <= rates::reach(&ring.gpu, self.split) * f64::from(self.share);
-        (self.block_strips() == WARPS[0] || (self.block_strips() as usize) < ring.all_strips() + 4)
-            && (self.split == 1 || is_bound || may_split)
-            && self.jobs() <= i32::MAX as usize / self.split as usize
     }
 
     /// With the most slots that fit, if any do. Slots are no use past the block's steps, but those are left out, so
@@ -104,21 +92,14 @@ impl Tiling {
         self.warps * self.ring.strips
     }
 
-    fn row_tiles(&self) -> usize {
-        self.ring.all_strips().div_ceil(self.block_strips() as usize)
-    }
-
-    fn token_tiles(&self) -> usize {
-        self.ring.problem.m.div_ceil(self.tokens as usize)
-    }
-
-    pub(super) fn jobs(&self) -> usize {
-        self.row_tiles() * self.token_tiles()
-    }
-
-    fn clusters(&self) -> usize {
-        let at_once = (self.ring.gpu.multiprocessors * self.share) as usize;
-        if self.split > 1 || !self.ring.gpu.has_background_copies() { self.jobs() } else { self.jobs().min(at_once) }
+    pub(super) fn jobs(&self) -> Jobs<'_> {
+        Jobs {
+            ring: &self.ring,
+            strips: self.block_strips(),
+            tokens: self.tokens,
+            split: self.split,
+            share: self.share,
+        }
     }
 
     fn stages(&self) -> u32 {
@@ -134,8 +115,7 @@ impl Tiling {
         let weights = self.stages() * self.tokens * self.ring.token_bytes();
         let scales = weights + self.warps * self.depth * self.ring.slot_bytes();
         let rings_end = scales + sizes::token_scale_bytes(&self.ring, self.warps, self.tokens);
-        // A block with one job is done with its rings when it finishes.
-        let sums = if self.clusters() == self.jobs() { 0 } else { rings_end };
+        let sums = if self.jobs().are_one_each() { 0 } else { rings_end };
         let gates =
             rings_end.max(sums + sizes::chunk_bytes(self.chunk_tokens(), self.block_strips() * STRIP_ROWS as u32));
         [weights, scales, sums, gates, gates + self.stages() * 16]
@@ -173,31 +153,13 @@ impl Tiling {
     }
 
     pub(super) fn grid(&self) -> Grid {
-        Grid {
-            cluster: self.split,
-            ..Grid::new(
-                [self.clusters() * self.split as usize, 1],
-                self.ring.crowding_out(self.shared_bytes(), self.share),
-            )
-        }
+        self.jobs().grid(self.shared_bytes())
     }
 
     /// Without the addresses.
     pub(super) fn args(&self) -> TileArgs {
         let [weights_at, scales_at, sums_at, gates_at, _] = self.places();
-        let (steps, row_tiles, token_tiles) = (self.ring.steps(), self.row_tiles() as u32, self.token_tiles() as u32);
-        let split = self.split;
-        TileArgs {
-            steps,
-            split,
-            row_tiles,
-            token_tiles,
-            weights_at,
-            scales_at,
-            sums_at,
-            gates_at,
-            ..Zeroable::zeroed()
-        }
+        TileArgs { weights_at, scales_at, sums_at, gates_at, ..self.jobs().args() }
     }
 
     pub(super) fn boxes(&self) -> Option<Boxes> {

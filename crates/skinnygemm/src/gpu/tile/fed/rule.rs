@@ -50,7 +50,7 @@ const BOX_SUM_US: f64 = 0.000058;
 const SUM_US: f64 = 0.000105;
 const CLUSTER_SUM_US: f64 = 0.000165;
 const FUSED_SUM_US: f64 = 0.000194;
-/// With a dense weight BLAS is as fast, within the error of these rules. This leaves a close call to it.
+/// With a weight of 16 bits BLAS is as fast, within the error of these rules. This leaves a close call to it.
 const DENSE_MARGIN: f64 = 1.05;
 
 fn overlapped(a: f64, b: f64, exposed: f64) -> f64 {
@@ -88,7 +88,7 @@ pub(super) fn cost(tiling: &Tiling) -> f64 {
     let (steps, (busy_us, alone_us)) = (f64::from(ring.steps().div_ceil(tiling.split)), step_us(tiling));
 
     // The blocks of an average multiprocessor, and of the busiest.
-    let blocks = tiling.jobs() as f64 * split;
+    let blocks = tiling.jobs().count() as f64 * split;
     let (mean, load) = (blocks / f64::from(gpu.multiprocessors), (blocks / rates::reach(gpu, tiling.split)).ceil());
     let waves = (load / f64::from(tiling.share)).ceil();
     let step_bytes = rows * f64::from(ring.step) * problem.weight.bits() as f64 / 8.0 + tokens * token_bytes;
@@ -111,5 +111,5 @@ pub(super) fn cost(tiling: &Tiling) -> f64 {
         + WAVE_US * (waves - 1.0)
         + load * rows * tokens * (sum_us + if problem.fused { FUSED_SUM_US / split } else { 0.0 })
         + cluster_us;
-    us * if ring.format().is_none() { DENSE_MARGIN } else { 1.0 }
+    us * if problem.weight.bits() == 16 { DENSE_MARGIN } else { 1.0 }
 }

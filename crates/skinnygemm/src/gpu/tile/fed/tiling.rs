@@ -1,12 +1,10 @@
 //! The legal configurations of the fed kernel, and the sizes that follow from each.
 
-use bytemuck::Zeroable;
-
 use crate::driver::{Boxes, Grid};
 use crate::dtype::DType;
 use crate::gpu::args::TileArgs;
-use crate::gpu::rates;
 use crate::gpu::rings::{LINE_BYTES, Ring, TILE_TOKENS};
+use crate::gpu::tile::jobs::Jobs;
 use crate::gpu::tile::scaling::{Scaling, scalings};
 use crate::gpu::tile::sizes::{self, CHUNK_TOKENS, MOST_LONG_STEP_TOKENS, SPLITS, lines_of, lines_of_x, token_counts};
 use crate::jit::Source;
@@ -51,18 +49,20 @@ pub(super) struct Tiling {
 impl Tiling {
     pub(super) fn all(ring: Ring) -> Vec<Self> {
         let (problem, mut all) = (&ring.problem, Vec::new());
-        let suits = ring.gpu.has_group_products() && !problem.invariant && problem.k <= MOST_COLUMNS;
+        let has_sizes = problem.m > LEAST_TOKENS as usize / 2 && problem.k <= MOST_COLUMNS;
+        let suits = ring.gpu.has_group_products() && !problem.invariant && has_sizes;
         // Rounding is the quickest, where it is allowed.
         let Some(scaling) = scalings(&ring, None).ok().and_then(|all| all.last().copied()).filter(|_| suits) else {
             return all;
         };
-        for tokens in token_counts(problem.m, LEAST_TOKENS).filter(|_| problem.m > LEAST_TOKENS as usize / 2) {
+        // With bytes, 160 tokens are slower than both of their neighbours.
+        for tokens in token_counts(problem.m, LEAST_TOKENS).filter(|&tokens| !ring.bytes || tokens != 160) {
             let is_long = scaling == Scaling::InSpans || tokens <= MOST_LONG_STEP_TOKENS;
             let step = if ring.has_rows_of_bytes() || (is_long && problem.weight.bits() < 16) { 128 } else { 64 };
             for (split, [groups, strips]) in SPLITS.into_iter().flat_map(|it| SHAPES.map(|shape| (it, shape))) {
                 let (ring, stages, chunk_tokens) = (Ring { strips, step, ..ring }, 0, tokens);
                 let tiling = |share| Self { ring, scaling, groups, tokens, split, share, stages, chunk_tokens };
-                let tilings = SHARES.map(tiling).into_iter().filter(|it| it.has_boxes() && it.is_useful());
+                let tilings = SHARES.map(tiling).into_iter().filter(|it| it.has_boxes() && it.jobs().are_useful(false));
                 all.extend(tilings.filter(|it| it.registers() <= it.roles().1).filter_map(Self::deepest));
             }
         }
@@ -80,17 +80,6 @@ impl Tiling {
         });
         let is_a_line = self.ring.format().is_some() || self.strip_bytes()[0] == STRIP_ROWS as u32 * LINE_BYTES;
         of_weight && is_a_line && self.x_boxes().is_some()
-    }
-
-    /// Leaves out rows and blocks that stay idle, and a split of K where the jobs alone fill the card.
-    fn is_useful(&self) -> bool {
-        let (ring, blocks) = (&self.ring, self.jobs() * self.split as usize);
-        let may_split = self.split * 2 <= ring.steps()
-            && blocks as f64 <= rates::reach(&ring.gpu, self.split) * f64::from(self.share);
-        let strips = self.block_strips();
-        (strips == 4 || (strips as usize) < ring.all_strips() + 4)
-            && (self.split == 1 || may_split)
-            && blocks <= i32::MAX as usize
     }
 
     /// With the most stages that fit, if any do.
@@ -173,21 +162,14 @@ impl Tiling {
         self.block_strips() / self.ring.problem.parts() as u32
     }
 
-    fn row_tiles(&self) -> usize {
-        self.ring.all_strips().div_ceil(self.block_strips() as usize)
-    }
-
-    fn token_tiles(&self) -> usize {
-        self.ring.problem.m.div_ceil(self.tokens as usize)
-    }
-
-    pub(super) fn jobs(&self) -> usize {
-        self.row_tiles() * self.token_tiles()
-    }
-
-    fn clusters(&self) -> usize {
-        let at_once = (self.ring.gpu.multiprocessors * self.share) as usize;
-        if self.split > 1 { self.jobs() } else { self.jobs().min(at_once) }
+    pub(super) fn jobs(&self) -> Jobs<'_> {
+        Jobs {
+            ring: &self.ring,
+            strips: self.block_strips(),
+            tokens: self.tokens,
+            split: self.split,
+            share: self.share,
+        }
     }
 
     /// What a strip has in a step: its weights, its scales and its zero points. A row that is one group keeps those out.
@@ -214,8 +196,7 @@ impl Tiling {
         };
         let gates = sum_bytes.max(scales + sizes::token_scale_bytes(&self.ring, 4 * self.groups, self.tokens));
         let end = gates + self.stages * 16;
-        // A block with one job is done with its rings when it finishes.
-        let sums = if self.clusters() == self.jobs() { 0 } else { end.next_multiple_of(BOX_ALIGNMENT) };
+        let sums = if self.jobs().are_one_each() { 0 } else { end.next_multiple_of(BOX_ALIGNMENT) };
         [scales, gates, sums, end.max(sums + sum_bytes)]
     }
 
@@ -241,15 +222,13 @@ impl Tiling {
     }
 
     pub(super) fn grid(&self) -> Grid {
-        let bytes = self.ring.crowding_out(self.places()[3], self.share);
-        Grid { cluster: self.split, ..Grid::new([self.clusters() * self.split as usize, 1], bytes) }
+        self.jobs().grid(self.places()[3])
     }
 
     /// Without the addresses.
     pub(super) fn args(&self) -> TileArgs {
-        let ([scales_at, _, sums_at, _], split) = (self.places(), self.split);
-        let (steps, row_tiles, token_tiles) = (self.ring.steps(), self.row_tiles() as u32, self.token_tiles() as u32);
-        TileArgs { steps, split, row_tiles, token_tiles, scales_at, sums_at, ..Zeroable::zeroed() }
+        let [scales_at, _, sums_at, _] = self.places();
+        TileArgs { scales_at, sums_at, ..self.jobs().args() }
     }
 
     pub(super) fn source(&self) -> Source {
