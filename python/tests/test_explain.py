@@ -28,7 +28,8 @@ def test_plans_for_a_card_that_is_not_there(target):
     assert (plan(4096, dense).kernel, plan(4096, dense).copies) == ("blas", [])
 
     prefill = plan(4096, weight)
-    assert (prefill.kernel, prefill.copies) == ("blas", ["the weight, to bf16 panels"])
+    expected = ("tile", []) if target == "sm_90a" else ("blas", ["the weight, to bf16 panels"])
+    assert (prefill.kernel, prefill.copies) == expected
     assert "each weight rounded once to bf16" in prefill.precision
     strict = plan(4096, weight, strict=True)
     assert (strict.kernel, strict.copies) == ("tile", [])
