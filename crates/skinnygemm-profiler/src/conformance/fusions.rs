@@ -92,7 +92,7 @@ pub fn many_jobs() -> Vec<Case> {
 /// For the fed tile kernel: each way to bring a weight, to scale it and to store the result. `n` is a multiple of 32.
 pub fn fed(n: usize) -> Vec<Case> {
     let case = |m, dtype, format| Case { out_dtype: BF16, ..Case::new([m, n - 8, 464], dtype, format) };
-    // Among millions of random short FP8 sums, a few lie outside their bound, whatever the kernel.
+    // Among millions of random short FP8 sums, a few lie outside their bound, alike in each configuration.
     let exact = |m, dtype, format| Case { fill: Fill::Integers, ..case(m, dtype, format) };
     let gated = |case| Case { n, activation: Some(Activation::SwiGlu), ..case };
     let (each, all) = (Some(Multiplier::Rows(F32)), Some(Multiplier::Number));
