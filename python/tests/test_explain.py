@@ -37,6 +37,15 @@ def test_plans_for_a_card_that_is_not_there(target):
     assert "x is f32" in plan(1, weight, torch.float32).rejected["skinny"]
 
 
+@pytest.mark.parametrize(
+    ("m", "dtype", "kernel"),
+    [(1, torch.bfloat16, "avx2-integer"), (16, torch.bfloat16, "avx2-blocked"), (512, torch.int8, "avx2-integer")],
+)
+def test_without_vnni_a_batch_of_floats_is_not_split_into_bytes(m, dtype, kernel):
+    x, (weight, _) = torch.empty(m, 256, dtype=dtype), int4(64, 256)
+    assert sg.explain(sg.linear, x, weight, target="avx2").kernel == kernel
+
+
 def test_a_candidate_can_be_asked_for(device):
     x, (weight, values) = integers(3, 256, device=device), int4(40, 256, device)
     candidates = sg.explain(sg.linear, x, weight).candidates

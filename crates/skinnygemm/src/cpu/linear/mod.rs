@@ -66,6 +66,12 @@ fn operation_cost(level: Level) -> f64 {
     }
 }
 
+/// The same in a kernel that decodes the weight between its products. On AVX2 those fall behind the blocked kernel, for
+/// want of registers and of VNNI.
+fn decoding_operation_cost(level: Level) -> f64 {
+    operation_cost(level) * if level == Level::Avx2 { 1.48 } else { 1.0 }
+}
+
 /// A vector of a dense row must lie side by side, and a word of codes in one group.
 fn require_vectors(weight: WeightClass) -> Result<(), String> {
     match weight {

@@ -57,7 +57,9 @@ impl Kernel for Blocked {
             WeightClass::Quantized { magnitudes, .. } if magnitudes.fit_bf16 => (4.0, 1.05),
             WeightClass::Quantized { .. } => return Err("a code times its scale could leave the range of f32".into()),
         };
-        let cost = (filling + each_token * ranked_tokens(problem) as f64) * operation_cost(self.0);
+        // With fewer tokens, each product waits for the one before it.
+        let tokens = ranked_tokens(problem).max(if self.0 == Level::Avx2 { 4 } else { 1 });
+        let cost = (filling + each_token * tokens as f64) * operation_cost(self.0);
         Ok(offer(cost, Precision::default(), *self))
     }
 }

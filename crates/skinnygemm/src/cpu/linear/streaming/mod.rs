@@ -10,7 +10,7 @@ use std::ops::Range;
 use super::arithmetic::{Arithmetic, Singles, has_pairs, with_arithmetic};
 use super::panels::{self, MOST_PANEL_BYTES, NEAR_PANEL_BYTES, Panel, PerRow};
 use super::tokens::{Line, for_each_token};
-use super::{operation_cost, ranked_tokens, require_vectors};
+use super::{decoding_operation_cost, ranked_tokens, require_vectors};
 use crate::cpu::simd::Lanes;
 use crate::cpu::work::with_lanes;
 use crate::cpu::{offer, require_level};
@@ -63,7 +63,7 @@ impl Kernel for Streaming {
                 decoding * tokens.div_ceil(each) as f64 + 1.5 * tokens as f64
             }
             _ => decoding * tokens.div_ceil(MOST_TOKENS) as f64 + tokens as f64,
-        } * operation_cost(self.0);
+        } * decoding_operation_cost(self.0);
         Ok(offer(cost, Precision::default(), *self))
     }
 }
