@@ -14,7 +14,7 @@ namespace sg {
 // Brings what the epilogue reads into the caches, while the first stage is on its way.
 template <class C>
 SG_DEVICE void warm_epilogue(const LinearArgs& args, Job<C> job) {
-  constexpr u32 kOutputs = C::kWarps * C::kStrips * kStripRows / kParts<C>, kTokens = Stages<C>::kTokens;
+  constexpr u32 kOutputs = C::kWarps * C::kStrips * kStripRows / kParts<C>, kTokens = RingOfX<C>::kTokens;
   const u32 token = min(job.first_token + thread_index() % kTokens, args.m - 1);
   const u32 column = job.first_strip / kParts<C> * kStripRows + thread_index() * 4 % kOutputs;
   const Epilogue<C, 1, true> epilogue(args, column);

@@ -33,13 +33,6 @@ class Feeder {
     }
   }
 
-  SG_DEVICE void copy_x(u32 stage, u32 first_token, u32 step) const {
-    SG_UNROLL
-    for (u32 line = 0; line < S::kLines; line++)
-      copy_box(S::x(stage) + line * S::kBoxBytes, args.tile.x_map, step * C::kStep + line * (C::kStep / S::kLines),
-               first_token, S::full(stage));
-  }
-
  public:
   SG_DEVICE explicit Feeder(const FedArgs& args) : args(args), rota(args.tile) {}
 
@@ -72,7 +65,7 @@ class Feeder {
         await_gate(S::empty(next.index), next.lap ^ 1);
         if (is_elected()) {
           if (early == 0) copy_weights(next.index, job.first_strip, at.step);
-          copy_x(next.index, job.first_token, at.step);
+          RingOfX<C>::fill(next.index, args.tile.x_map, at.step, job.first_token, S::full(next.index));
         }
         early -= early > 0;
       }

@@ -2,7 +2,7 @@
 #pragma once
 
 #include "common/packed.h"
-#include "tile/jobs.h"
+#include "tile/group_products.h"
 
 namespace sg {
 
@@ -17,19 +17,17 @@ struct FedArgs {
 // each of those the weights, then the scales, then the zero points.
 template <class C>
 struct Stages {
-  static constexpr u32 kTokens = C::kTokenTiles * kTileTokens, kLines = C::kStep * size_of(C::kX) / kLineBytes;
-  static constexpr u32 kBoxBytes = kTokens * kLineBytes, kXBytes = kLines * kBoxBytes;
   static constexpr u32 kPartStrips = C::kWarps * C::kStrips / kParts<C>;
   static constexpr u32 kScalesAt = kPartStrips * C::kStripBytes;
   static constexpr u32 kZerosAt = kScalesAt + divide_up(kPartStrips * C::kScaleBytes, kLineBytes) * kLineBytes;
   static constexpr u32 kPartBytes = kZerosAt + divide_up(kPartStrips * C::kZeroBytes, kLineBytes) * kLineBytes;
   // What the copy engine brings to a stage.
-  static constexpr u32 kBytes = kXBytes + C::kWarps * C::kStrips * (C::kStripBytes + C::kScaleBytes + C::kZeroBytes);
+  static constexpr u32 kBytes =
+      RingOfX<C>::kStageBytes + C::kWarps * C::kStrips * (C::kStripBytes + C::kScaleBytes + C::kZeroBytes);
   static_assert(C::kWeightSlotBytes == kParts<C> * kPartBytes);
 
-  static SG_DEVICE u32 x(u32 stage) { return shared_memory() + stage * kXBytes; }
   static SG_DEVICE u32 weight(u32 stage, u32 part) {
-    return x(C::kStages) + stage * C::kWeightSlotBytes + part * kPartBytes;
+    return RingOfX<C>::stage(C::kStages) + stage * C::kWeightSlotBytes + part * kPartBytes;
   }
 
   // One gate says that the stage is full, and one that all the warps are done with it.

@@ -11,7 +11,7 @@ namespace sg {
 // boxes of all groups it has the scales of the tokens.
 template <class C>
 class BoxWriter {
-  static constexpr u32 kThreads = 4 * kLanes, kTokens = Stages<C>::kTokens, kBoxRows = kLineBytes / 2;
+  static constexpr u32 kThreads = 4 * kLanes, kTokens = RingOfX<C>::kTokens, kBoxRows = kLineBytes / 2;
   static constexpr u32 kBoxBytes = C::kChunkTiles * kTileTokens * kLineBytes;
   // A lane's rows lie eight apart.
   using Rows = Epilogue<C, 2 * C::kStrips, true, 8>;

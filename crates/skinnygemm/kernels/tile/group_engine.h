@@ -9,8 +9,6 @@ namespace sg {
 // turns to refill a stage, two steps after they used it, by when the others are most likely done with it too.
 template <class C>
 class GroupEngine : public GroupProducts<C> {
-  using P = GroupProducts<C>;
-
   const TileArgs& args;
   const u32 gates, warp, lane;
   Place<C::kStages> used, filled;
@@ -44,12 +42,8 @@ class GroupEngine : public GroupProducts<C> {
     if (warp == filler) {
       await_gate(empty(filled.index), filled.lap ^ 1);
       if (is_elected()) {
-        const u32 gate = full(filled.index), to = shared_memory() + filled.index * P::kStageBytes;
-        arrive_with_bytes(gate, P::kStageBytes);
-        SG_UNROLL
-        for (u32 line = 0; line < P::kLines; line++)
-          copy_box(to + line * P::kBoxBytes, args.x_map, (next.step * P::kLines + line) * (kLineBytes / P::kSize),
-                   first_token, gate);
+        arrive_with_bytes(full(filled.index), RingOfX<C>::kStageBytes);
+        RingOfX<C>::fill(filled.index, args.x_map, next.step, first_token, full(filled.index));
       }
       sync_warp();
     }
@@ -67,7 +61,7 @@ class GroupEngine : public GroupProducts<C> {
   template <Type kA, class Sum, u32 kBatch>
   SG_DEVICE void start(Sum (&sums)[C::kStrips][C::kTokenTiles][4], Vector (&a)[C::kStrips][kBatch], u32 first,
                        bool adds) const {
-    P::template start_in<kA>(used.index, sums, a, first, adds);
+    GroupProducts<C>::template start_in<kA>(used.index, sums, a, first, adds);
   }
 
   // The products of the previous step are done.

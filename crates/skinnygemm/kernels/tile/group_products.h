@@ -5,10 +5,25 @@
 
 namespace sg {
 
+// A stage of that ring has a box for each line of a step, and a box has that line of every token.
+template <class C>
+struct RingOfX {
+  static constexpr u32 kTokens = C::kTokenTiles * kTileTokens, kLineColumns = kLineBytes / size_of(C::kX);
+  static constexpr u32 kLines = C::kStep / kLineColumns, kBoxBytes = kTokens * kLineBytes;
+  static constexpr u32 kStageBytes = kLines * kBoxBytes;
+
+  static SG_DEVICE u32 stage(u32 index) { return shared_memory() + index * kStageBytes; }
+
+  static SG_DEVICE void fill(u32 index, const TensorMap& map, u32 step, u32 first_token, u32 gate) {
+    SG_UNROLL
+    for (u32 line = 0; line < kLines; line++)
+      copy_box(stage(index) + line * kBoxBytes, map, step * C::kStep + line * kLineColumns, first_token, gate);
+  }
+};
+
 template <class C>
 struct GroupProducts {
-  static constexpr u32 kSize = size_of(C::kX), kLines = C::kStep * kSize / kLineBytes;
-  static constexpr u32 kBoxBytes = C::kTokenTiles * kTileTokens * kLineBytes, kStageBytes = kLines * kBoxBytes;
+  using X = RingOfX<C>;
 
   template <u32 kCount, u32 kBatch>
   static SG_DEVICE void pin_operands(Vector (&a)[kCount][kBatch]) {
@@ -20,12 +35,12 @@ struct GroupProducts {
   template <Type kA, class Sum, u32 kCount, u32 kBatch>
   static SG_DEVICE void start_in(u32 stage, Sum (&sums)[kCount][C::kTokenTiles][4], Vector (&a)[kCount][kBatch],
                                  u32 first, bool adds) {
-    const u32 x = box_operand(shared_memory()) + stage * (kStageBytes / 16);
+    const u32 x = box_operand(shared_memory()) + stage * (X::kStageBytes / 16);
     pin_operands(a);
     open_products();
     SG_UNROLL
     for (u32 i = 0; i < kBatch; i++) {
-      const u32 b = x + (first + i) / 4 * (kBoxBytes / 16) + (first + i) % 4 * 2;
+      const u32 b = x + (first + i) / 4 * (X::kBoxBytes / 16) + (first + i) % 4 * 2;
       SG_UNROLL
       for (u32 s = 0; s < kCount; s++) start_products<kA, C::kX>(sums[s], a[s][i], b, adds || i > 0);
     }

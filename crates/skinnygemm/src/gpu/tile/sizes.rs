@@ -1,5 +1,6 @@
 //! The sizes that both kinds of tile kernel choose from, and the boxes in which the copy engine takes a matrix.
 
+use super::scaling::Scaling;
 use crate::driver::Boxes;
 use crate::gpu::rings::{LINE_BYTES, Ring};
 use crate::ops::MatrixClass;
@@ -8,7 +9,7 @@ use crate::ops::MatrixClass;
 const TOKENS: [u32; 10] = [8, 16, 32, 48, 64, 96, 128, 160, 192, 256];
 pub(super) const SPLITS: [u32; 7] = [1, 2, 3, 4, 5, 6, 8];
 /// Up to here a step is 128 columns, which halves the barriers. Beyond, its x would leave room for too few stages.
-pub(super) const MOST_LONG_STEP_TOKENS: u32 = 64;
+const MOST_LONG_STEP_TOKENS: u32 = 64;
 /// The tokens whose f32 sums a lone block passes through shared memory at a time.
 pub(super) const CHUNK_TOKENS: u32 = 32;
 
@@ -19,6 +20,12 @@ pub(super) fn token_counts(m: usize, least: u32) -> impl Iterator<Item = u32> {
         tokens >= 32 && tokens as usize >= m.min(1024) / 16 && m.next_multiple_of(tokens as usize) <= m + m / 3
     };
     TOKENS.into_iter().filter(move |&tokens| tokens == whole || (tokens < whole && (tokens == 64 || cuts_well(tokens))))
+}
+
+/// The columns of a step. `in_groups` says that it runs on `wgmma`.
+pub(super) fn step(ring: &Ring, scaling: Scaling, tokens: u32, in_groups: bool) -> u32 {
+    let suits_long = scaling == Scaling::InSpans || tokens <= MOST_LONG_STEP_TOKENS;
+    if ring.has_rows_of_bytes() || (in_groups && suits_long && ring.problem.weight.bits() < 16) { 128 } else { 64 }
 }
 
 /// The largest cluster that a kernel is compiled for.

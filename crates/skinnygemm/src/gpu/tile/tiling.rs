@@ -2,7 +2,7 @@
 
 use super::jobs::Jobs;
 use super::scaling::{Scaling, scalings};
-use super::sizes::{self, CHUNK_TOKENS, MOST_LONG_STEP_TOKENS, SPLITS, lines_of_x, token_counts};
+use super::sizes::{self, CHUNK_TOKENS, SPLITS, lines_of_x, token_counts};
 use crate::driver::{Boxes, Grid};
 use crate::gpu::args::TileArgs;
 use crate::gpu::rings::{Ring, TILE_TOKENS};
@@ -50,9 +50,7 @@ impl Tiling {
         let (scalings, mut all) = (scalings(&ring, order)?, Vec::new());
         for tokens in token_counts(problem.m, if in_groups { 8 } else { 16 }) {
             for (&scaling, strips) in scalings.iter().flat_map(|scaling| STRIPS.map(|strips| (scaling, strips))) {
-                let is_long = scaling == Scaling::InSpans || tokens <= MOST_LONG_STEP_TOKENS;
-                let is_long = ring.has_rows_of_bytes() || (in_groups && is_long && problem.weight.bits() < 16);
-                let step = order.map_or(if is_long { 128 } else { 64 }, |order| order.step);
+                let step = order.map_or(sizes::step(&ring, scaling, tokens, in_groups), |order| order.step);
                 let (ring, workers) = (Ring { strips, step, ..ring }, order.map_or(1, |order| order.warps));
                 for (warps, share) in WARPS.into_iter().flat_map(|warps| SHARES.map(|share| (warps, share))) {
                     let tiling =

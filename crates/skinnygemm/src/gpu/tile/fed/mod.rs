@@ -38,7 +38,16 @@ impl Method for Tiling {
 
     fn load(&self, device: Device) -> Result<Box<dyn Launcher>> {
         let kernel = Loaded::new(&self.source(), device)?;
-        Ok(Box::new(Ready { kernel, grid: self.grid(), args: self.args(), tiling: *self }))
+        Ok(Box::new(Ready {
+            kernel,
+            grid: self.grid(),
+            args: self.args(),
+            x_boxes: self.x_boxes(),
+            out_boxes: self.out_boxes(),
+            dense_boxes: self.dense_boxes(),
+            strip_bytes: self.strip_bytes(),
+            part_strips: self.part_strips(),
+        }))
     }
 }
 
@@ -46,24 +55,27 @@ struct Ready {
     kernel: Loaded,
     grid: Grid,
     args: TileArgs,
-    tiling: Tiling,
+    x_boxes: Option<Boxes>,
+    out_boxes: Option<Boxes>,
+    dense_boxes: Option<Boxes>,
+    strip_bytes: [u32; 3],
+    part_strips: u32,
 }
 
 impl Launcher for Ready {
     unsafe fn launch(&self, call: &Call<'_>, queue: &Queue<'_>) -> Result<()> {
-        let tiling = &self.tiling;
         let map = |address, boxes: Option<Boxes>| {
             boxes.map_or(Ok(Zeroable::zeroed()), |boxes| self.kernel.driver.tensor_map(address, &boxes))
         };
-        let (x_map, linear) = (map(call.x.address, tiling.x_boxes())?, LinearArgs::new(call));
-        let (tile, out_map) = (TileArgs { x_map, linear, ..self.args }, map(call.out.address, tiling.out_boxes())?);
+        let (x_map, linear) = (map(call.x.address, self.x_boxes)?, LinearArgs::new(call));
+        let (tile, out_map) = (TileArgs { x_map, linear, ..self.args }, map(call.out.address, self.out_boxes)?);
         let mut args = FedArgs { tile, out_map, ..Zeroable::zeroed() };
         match &call.weight {
-            CallWeight::Dense { matrix, .. } => args.weight_map = map(matrix.address, tiling.dense_boxes())?,
+            CallWeight::Dense { matrix, .. } => args.weight_map = map(matrix.address, self.dense_boxes)?,
             CallWeight::Quantized(weight) => {
-                let (layout, [codes, scales, zeros]) = (weight.layout(), tiling.strip_bytes());
+                let (layout, [codes, scales, zeros]) = (weight.layout(), self.strip_bytes);
                 let plane = |start, bytes: usize, box_bytes: u32| {
-                    let (pitch, rows, box_rows) = (bytes / layout.strips, layout.strips, tiling.part_strips());
+                    let (pitch, rows, box_rows) = (bytes / layout.strips, layout.strips, self.part_strips);
                     let boxes =
                         Boxes { size: 8, columns: pitch / 8, rows, pitch, box_rows, box_bytes: Some(box_bytes) };
                     map(weight.address() + start, (box_bytes > 0).then_some(boxes))

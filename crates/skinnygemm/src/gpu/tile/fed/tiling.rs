@@ -6,7 +6,7 @@ use crate::gpu::args::TileArgs;
 use crate::gpu::rings::{LINE_BYTES, Ring, TILE_TOKENS};
 use crate::gpu::tile::jobs::Jobs;
 use crate::gpu::tile::scaling::{Scaling, scalings};
-use crate::gpu::tile::sizes::{self, CHUNK_TOKENS, MOST_LONG_STEP_TOKENS, SPLITS, lines_of, lines_of_x, token_counts};
+use crate::gpu::tile::sizes::{self, CHUNK_TOKENS, SPLITS, lines_of, lines_of_x, token_counts};
 use crate::jit::Source;
 use crate::ops::WeightClass;
 use crate::plan::Config;
@@ -57,8 +57,7 @@ impl Tiling {
         };
         // With bytes, 160 tokens are slower than both of their neighbours.
         for tokens in token_counts(problem.m, LEAST_TOKENS).filter(|&tokens| !ring.bytes || tokens != 160) {
-            let is_long = scaling == Scaling::InSpans || tokens <= MOST_LONG_STEP_TOKENS;
-            let step = if ring.has_rows_of_bytes() || (is_long && problem.weight.bits() < 16) { 128 } else { 64 };
+            let step = sizes::step(&ring, scaling, tokens, true);
             for (split, [groups, strips]) in SPLITS.into_iter().flat_map(|it| SHAPES.map(|shape| (it, shape))) {
                 let (ring, stages, chunk_tokens) = (Ring { strips, step, ..ring }, 0, tokens);
                 let tiling = |share| Self { ring, scaling, groups, tokens, split, share, stages, chunk_tokens };
