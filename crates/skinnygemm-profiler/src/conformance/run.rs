@@ -73,7 +73,8 @@ impl<'a> Runner<'a> {
         let is_smooth = case.activation.is_some_and(|activation| activation != Activation::Relu);
         match case.fill {
             Fill::Random { .. } => reference.check(&outputs, case.out_dtype, precision),
-            _ if precision.short_fp8_sums || is_smooth => reference.check(&outputs, case.out_dtype, precision),
+            _ if is_smooth => reference.check(&outputs, case.out_dtype, precision),
+            // Short FP8 sums too: 128 products of our integers take 13 bits at most.
             _ => reference.check_exact(&outputs, case.out_dtype),
         }
         .map_err(|mismatch| mismatch.to_string())?;
