@@ -10,7 +10,7 @@ use skinnygemm::{Result, Target};
 use skinnygemm_profiler::choice::Choice;
 use skinnygemm_profiler::{conformance, parallel};
 
-use crate::outcome::{Failure, Outcome, print};
+use crate::outcome::{Failure, Outcome, counted, print};
 use crate::problems::{Kernels, Problems};
 use crate::progress::Progress;
 
@@ -95,7 +95,7 @@ pub fn run(Options { problems, kernels, target, multiprocessors }: &Options, jso
     let all = by_kernel(&calls, launches);
 
     let progress = Progress::new(all.len(), json);
-    progress.print(format_args!("{asked} calls need {} kernels on {target}.", all.len()))?;
+    progress.print(format_args!("{} for {} on {target}.", counted(all.len(), "kernel"), counted(asked, "call")))?;
     let fill = |uses: &Uses<'_>| {
         let source = &uses[0].1.source;
         progress.begin(source.entry());
@@ -107,10 +107,7 @@ pub fn run(Options { problems, kernels, target, multiprocessors }: &Options, jso
     let (folder, compiled) =
         (files[0].0.parent().expect("a file has a folder"), files.iter().filter(|file| file.1).count());
     if !json {
-        return print(format_args!(
-            "{compiled} were compiled, and {} were in {folder:?} already.",
-            files.len() - compiled
-        ));
+        return print(format_args!("{compiled} compiled, and {} already in {folder:?}.", files.len() - compiled));
     }
     let rows: Value = all.iter().zip(&files).map(|(uses, (file, compiled))| row(uses, file, *compiled)).collect();
     print(json!({ "target": target.to_string(), "folder": folder.to_string_lossy(), "rows": rows }))

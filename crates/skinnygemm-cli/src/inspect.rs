@@ -8,7 +8,7 @@ use serde::Serialize;
 use skinnygemm::internal::{Planner, Signature};
 use skinnygemm::{DType, Device, Target};
 
-use crate::outcome::{Failure, Outcome, inert, note, print};
+use crate::outcome::{Failure, Outcome, counted, inert, note, print};
 use crate::sizes::size;
 
 #[derive(Args)]
@@ -50,8 +50,8 @@ fn print_table(rows: &[Row<'_>]) -> Outcome {
     let (bytes, weights) =
         rows.iter().fold((0.0, 0.0), |sums, row| (sums.0 + row.bytes as f64, sums.1 + (row.n * row.k) as f64));
     print(format_args!(
-        "\n{} layers, {:.1} MiB, {:.2} bits a weight",
-        rows.len(),
+        "\n{}, {:.1} MiB, {:.2} bits a weight",
+        counted(rows.len(), "layer"),
         bytes / f64::from(1 << 20),
         8.0 * bytes / weights
     ))

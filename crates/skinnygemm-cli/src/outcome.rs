@@ -54,6 +54,11 @@ pub fn note(line: impl Display) {
     let _ = writeln!(io::stderr(), "{line}");
 }
 
+/// "1 layer" or "2 layers".
+pub fn counted(count: usize, noun: &str) -> String {
+    format!("{count} {noun}{}", if count == 1 { "" } else { "s" })
+}
+
 /// Text from a file, made unable to steer a terminal.
 pub fn inert(text: &str) -> String {
     text.escape_debug().to_string()

@@ -11,7 +11,7 @@ use skinnygemm_profiler::choice::Choice;
 use skinnygemm_profiler::memory::{Need, Room};
 use skinnygemm_profiler::tune::{self, Tuned, bucket};
 
-use crate::outcome::{Failure, Outcome, note, print};
+use crate::outcome::{Failure, Outcome, counted, note, print};
 use crate::problems::{Kernels, Problems};
 use crate::progress::Progress;
 
@@ -121,7 +121,8 @@ pub fn run(options: &Options, json: bool) -> Outcome {
             return Err(Failure::input("every problem is batch-invariant, and so never follows a table"));
         }
         _ => note(format_args!(
-            "warning: {invariant} layers are batch-invariant, and are left out: they never follow a table"
+            "warning: left out {}: such a layer never follows a table",
+            counted(invariant, "batch-invariant layer")
         )),
     }
     for group in &mut groups {
@@ -174,6 +175,6 @@ pub fn run(options: &Options, json: bool) -> Outcome {
     }
     match tuned.iter().map(|it| it.refused.len()).sum() {
         0 => Ok(()),
-        wrong => Err(Failure::Run(format!("{wrong} candidates gave a wrong result, and were refused"))),
+        wrong => Err(Failure::Run(format!("refused {} that gave a wrong result", counted(wrong, "candidate")))),
     }
 }

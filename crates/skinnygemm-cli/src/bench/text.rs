@@ -2,6 +2,8 @@
 
 use skinnygemm_profiler::bench::{Row, Subject, Total};
 
+use crate::outcome::counted;
+
 fn line(cells: [&str; 10]) -> String {
     let [m, n, k, format, kernel, us, rate, share, error, rest] = cells;
     format!("{m:>5} {n:>7} {k:>6}  {format:<30} {kernel:<14} {us:>9} {rate:>7} {share:>6} {error:>8}  {rest}")
@@ -36,5 +38,6 @@ pub fn row(row: &Row, label: &str, types: bool) -> String {
 }
 
 pub fn total(Total { weights, m, layers, us, us_per_token }: &Total) -> String {
-    format!("{layers} linear layers, {weights}, M = {m}: {us:.1} µs a step, {us_per_token:.1} µs a token")
+    let layers = counted(*layers, "linear layer");
+    format!("{layers}, {weights}, M = {m}: {us:.1} µs a step, {us_per_token:.1} µs a token")
 }

@@ -35,6 +35,10 @@ fn a_filled_cache_needs_no_compiler() {
         assert!(rows(&json_of(&output)).all(|row| row["compiled"] == compiled && is_there(row)));
     }
 
+    let text = run(&format!("compile {layer} --m 1 --target sm_90a"), folder.path(), &[cache]).stdout;
+    let text = String::from_utf8(text).unwrap();
+    assert!(text.contains(" kernels for 1 call on sm_90a.\n0 compiled, and "), "{text}");
+
     build("idle_driver.c", &folder.path().join("libcuda.so.1"));
     let here = folder.path().to_str().unwrap();
     let launches = |m: usize, cache| {
