@@ -6,8 +6,8 @@ use_amd_tools() {
     if [ "$(cat "$prefix/.recipe" 2>/dev/null)" != "$recipe" ]; then
         echo "Setting up $prefix" >&2
         rm -rf "$prefix"
-        micromamba create --yes --quiet --prefix "$prefix/rocm" --channel conda-forge hip-runtime-amd=6.3.3
-        micromamba create --yes --quiet --prefix "$prefix/llvm" --channel conda-forge clang=22 lld=22 llvm-tools=22
+        micromamba create --yes --quiet --no-pyc --prefix "$prefix/rocm" --channel conda-forge hip-runtime-amd=6.3.3
+        micromamba create --yes --quiet --no-pyc --prefix "$prefix/llvm" --channel conda-forge clang=22 lld=22 llvm-tools=22
         # That ROCm comes without HIP's headers. These two versions of Triton carry those of ROCm 6.2 and 7.1.
         for version in 3.3.1 3.9.0; do
             pip_install --no-deps --target "$prefix/triton" "triton==$version"

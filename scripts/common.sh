@@ -2,6 +2,16 @@
 
 root=$(cd "$(dirname "${BASH_SOURCE[0]}")/.." && pwd)
 venv=$root/.venv
+# conda-forge's PyTorch for CPUs. Every environment has the same, so micromamba gets it once and links its files.
+pytorch=(python=3.13 pip 'pytorch=2.14.1=cpu_mkl*')
+
+# With SKINNYGEMM_TEST_BUILD, the wheel and the C library are made from the build of the Rust tests.
+test_features=(--features skinnygemm-checkpoint/test-build)
+if [ -n "${SKINNYGEMM_TEST_BUILD:-}" ]; then
+    build_options=(--profile dev "${test_features[@]}") build_folder=debug
+else
+    build_options=(--release) build_folder=release
+fi
 
 # require PROGRAM WHAT
 require() {
@@ -11,25 +21,50 @@ require() {
     }
 }
 
+# stage NAME COMMAND...: runs the command, and says how long it took.
+stage() {
+    local name=$1 start=$SECONDS
+    shift
+    "$@"
+    printf '== %s: %d min %02d s\n' "$name" $(((SECONDS - start) / 60)) $(((SECONDS - start) % 60)) >&2
+}
+
+# in_background NAME COMMAND...: a stage that runs beside those that follow, until finish_background.
+in_background() {
+    stage "$@" &
+    background=$!
+    trap 'kill $background 2>/dev/null || true' EXIT
+}
+
+finish_background() {
+    wait $background
+    trap - EXIT
+}
+
+has_conda_tools() {
+    command -v micromamba >/dev/null && [ "$(uname -m)" = x86_64 ]
+}
+
 has_nvidia_driver() {
     nvidia-smi >/dev/null 2>&1
 }
 
+# Python compiles the modules that it imports, which are few of those that these packages bring.
 pip_install() {
-    PIP_ROOT_USER_ACTION=ignore "$venv/bin/python" -m pip install --quiet --disable-pip-version-check "$@"
+    PIP_ROOT_USER_ACTION=ignore "$venv/bin/python" -m pip install --quiet --disable-pip-version-check --no-compile "$@"
 }
 
 # Makes .venv with PyTorch, NVRTC and the tools, unless that has been done for these versions, and puts it on PATH.
 enter_python_environment() {
     local recipe
-    recipe=$(cat "$root/scripts/common.sh" "$root/scripts/requirements.txt" | cksum)
+    recipe=$({ echo "${pytorch[*]}" && cat "$root/scripts/requirements.txt"; } | cksum)
     if [ "$(cat "$venv/.recipe" 2>/dev/null)" != "$recipe" ]; then
         echo "Setting up $venv" >&2
         if [ ! -x "$venv/bin/python" ]; then
             # pip's PyTorch is several gigabytes, nearly all of it for a GPU.
             if ! has_nvidia_driver && command -v micromamba >/dev/null; then
-                micromamba create --yes --quiet --prefix "$venv" --channel conda-forge \
-                    python=3.11 pip 'pytorch=2.13.0=cpu_mkl*' || rm -rf "$venv"
+                micromamba create --yes --quiet --no-pyc --prefix "$venv" --channel conda-forge "${pytorch[@]}" ||
+                    rm -rf "$venv"
             fi
             [ -x "$venv/bin/python" ] || { require python3 "Python 3.10 or later" && python3 -m venv "$venv"; }
         fi
@@ -45,7 +80,7 @@ enter_python_environment() {
 install_wheel() {
     local wheels=$root/target/wheel-for-venv
     rm -rf "$wheels"
-    (cd "$root" && maturin build --quiet --release --locked --out "$wheels")
+    (cd "$root" && maturin build --quiet "${build_options[@]}" --locked --out "$wheels")
     pip_install --force-reinstall --no-deps "$wheels"/*.whl
 }
 

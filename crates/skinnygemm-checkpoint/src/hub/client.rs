@@ -52,8 +52,11 @@ pub(super) fn path_of(id: &str, revision: &str, name: &str) -> String {
 
 impl Client {
     pub(super) fn new(endpoint: &str, token: Option<String>) -> Self {
+        let tls = TlsConfig::builder()
+            .unversioned_rustls_crypto_provider(rustls::crypto::ring::default_provider().into())
+            .root_certs(RootCerts::PlatformVerifier);
         let config = Agent::config_builder()
-            .tls_config(TlsConfig::builder().root_certs(RootCerts::PlatformVerifier).build())
+            .tls_config(tls.build())
             .http_status_as_error(false)
             .redirect_auth_headers(RedirectAuthHeaders::SameHost)
             .timeout_connect(Some(CONNECT_TIME));

@@ -101,6 +101,20 @@ pub fn pairs() -> Vec<Case> {
     pairs_and_coverage().0
 }
 
+/// The few cases that reach each matrix instruction of a target: each narrow type of x against signed and unsigned
+/// codes, and against a weight of its own type, with few tokens and with many.
+pub fn instructions() -> Vec<Case> {
+    let mut cases = Vec::new();
+    for dtype in INPUTS.into_iter().filter(|&dtype| dtype != F32) {
+        for m in [3, 40] {
+            let case = |format| Case { fill: Fill::Integers, ..Case::new([m, 40, 256], dtype, format) };
+            let borrowed = Case { borrowed: Some(Arrangement::default()), borrowed_type: Some(dtype), ..case("f32") };
+            cases.extend([case("int4-g128-asym"), case("int8-channel"), borrowed]);
+        }
+    }
+    cases
+}
+
 /// Any of these with any shape, strides and options, from a seed.
 pub fn random(seed: u64) -> Case {
     let (rng, mut case) = (&mut Rng::with_seed(!seed), super::catalog::random(seed));

@@ -2,10 +2,13 @@
 //! nothing spills.
 //!
 //! Without NVRTC, NVIDIA's tests are reported as ignored, unless `SKINNYGEMM_CUDA_LIBS` says where it should be. AMD's
-//! need hipRTC, and LLVM's programs in the folder that `SKINNYGEMM_TEST_LLVM` names. Each target runs a [`sample`].
+//! need hipRTC, and LLVM's programs in the folder that `SKINNYGEMM_TEST_LLVM` names.
+//!
+//! The core [set](sample) has every pair of a kernel's constants, and every constant on every target.
 
 mod amd;
 mod chosen;
+mod pairwise;
 #[path = "../sample/mod.rs"]
 mod sample;
 
@@ -15,12 +18,15 @@ use std::process::Command;
 
 use chosen::{KINDS, chosen, others};
 use libtest_mimic::{Arguments, Failed, Trial};
+use sample::Set;
 use skinnygemm::internal::{self, Source};
 use skinnygemm::{ErrorKind, Target};
 
 const NVIDIA_TARGETS: [&str; 4] = ["sm_80", "sm_89", "sm_90a", "sm_120"];
 const AMD_TARGETS: [&str; 6] = ["gfx90a", "gfx942", "gfx950", "gfx1100", "gfx1151", "gfx1201"];
 const KERNELS_PER_TEST: usize = 10;
+/// Names the target for which this program was started by [`in_own_process`].
+const WORKER: &str = "SKINNYGEMM_TEST_WORKER";
 
 /// Also fails if the assembler had to hold back a `wgmma`.
 fn compiles_cleanly(source: &Source, target: Target) -> Result<(), Failed> {
@@ -30,15 +36,21 @@ fn compiles_cleanly(source: &Source, target: Target) -> Result<(), Failed> {
     if clean && compiled.binary.starts_with(b"\x7fELF") { Ok(()) } else { Err(compiled.log.into()) }
 }
 
-/// What the rules choose for a target, by entry point.
-fn families(target: Target) -> BTreeMap<String, Vec<Source>> {
+/// What the rules choose for a target, in an order that is always the same.
+fn kernels(target: Target) -> Vec<Source> {
     // Only its FP8 instructions set sm_89 apart from sm_80.
     let kinds = KINDS.into_iter().filter(|kind| target.to_string() != "sm_89" || kind.0.is_fp8());
     let sources: HashSet<_> = kinds.flat_map(|kind| chosen(target, kind)).chain(others(target).unwrap()).collect();
-    let mut families = BTreeMap::<_, Vec<_>>::new();
-    sources.into_iter().for_each(|source| families.entry(source.entry()).or_default().push(source));
-    families.values_mut().for_each(|family| family.sort_by_cached_key(Source::text));
-    families
+    let mut sources = Vec::from_iter(sources);
+    sources.sort_by_cached_key(Source::text);
+    sources
+}
+
+/// The target and each line of the stub that gives a constant. Those of different kernel families never match.
+fn settings(target: Target, source: &Source) -> Vec<String> {
+    let (entry, text, target) = (source.entry(), source.text(), target.to_string());
+    let constants = text.lines().filter(|line| line.contains("constexpr"));
+    constants.chain([&*target]).map(|setting| format!("{entry} {setting}")).collect()
 }
 
 fn check_all(target: Target, sources: &[Source]) -> Result<(), Failed> {
@@ -50,11 +62,18 @@ fn check_all(target: Target, sources: &[Source]) -> Result<(), Failed> {
     if failures.is_empty() { Ok(()) } else { Err(failures.into()) }
 }
 
-/// A process of hipRTC compiles one kernel at a time, whatever its threads.
-fn in_own_process(test: &str) -> Result<(), Failed> {
-    let output = Command::new(env::current_exe()?).args(["--exact", test]).output()?;
-    let report = String::from_utf8_lossy(&output.stdout) + String::from_utf8_lossy(&output.stderr);
-    if output.status.success() && report.contains(" 1 passed") { Ok(()) } else { Err(report.into()) }
+/// A process of hipRTC compiles one kernel at a time, whatever its threads. `places` are among the target's kernels.
+fn in_own_process(target: Target, places: &[usize]) -> Result<(), Failed> {
+    let arguments = places.iter().map(usize::to_string);
+    let output = Command::new(env::current_exe()?).env(WORKER, target.to_string()).args(arguments).output()?;
+    if output.status.success() { Ok(()) } else { Err(String::from_utf8_lossy(&output.stderr).into()) }
+}
+
+fn work(target: Target) {
+    let all = kernels(target);
+    let sources: Vec<_> = env::args().skip(1).map(|place| all[place.parse::<usize>().unwrap()].clone()).collect();
+    assert!(!sources.is_empty(), "{WORKER} is set, but no kernel is named");
+    check_all(target, &sources).unwrap_or_else(|failure| panic!("{}", failure.message().unwrap_or_default()));
 }
 
 fn lacks_nvrtc(target: Target) -> bool {
@@ -63,26 +82,36 @@ fn lacks_nvrtc(target: Target) -> bool {
         && attempt().is_err_and(|error| error.kind() == ErrorKind::Unavailable)
 }
 
-fn trials(name: &str, arguments: &Arguments) -> Vec<Trial> {
-    let (target, is_amd, mut trials) = (name.parse().unwrap(), AMD_TARGETS.contains(&name), Vec::new());
+/// `is_core` is asked about each kernel in turn.
+fn trials(target: Target, kernels: &[Source], is_core: &mut impl Iterator<Item = bool>) -> Vec<Trial> {
+    let (is_amd, mut groups, mut trials) = (target.to_string().starts_with("gfx"), BTreeMap::new(), Vec::new());
     let missing = if is_amd { amd::tools().is_none() } else { lacks_nvrtc(target) };
-    for (entry, family) in families(target) {
-        for (i, sources) in family.chunks(KERNELS_PER_TEST).map(Vec::from).enumerate() {
-            let test = format!("{target}::{entry}_{i:02}");
-            let trial = match is_amd && !arguments.exact {
-                true => Trial::test(test.clone(), move || in_own_process(&test)),
-                false => Trial::test(test, move || check_all(target, &sources)),
-            };
-            trials.push(trial.with_ignored_flag(missing));
+    for ((place, source), is_core) in kernels.iter().enumerate().zip(is_core) {
+        let group = if is_core { "core".into() } else { source.entry() };
+        groups.entry(group).or_insert_with(Vec::new).push(place);
+    }
+    for (group, places) in groups {
+        for (i, places) in places.chunks(KERNELS_PER_TEST).map(Vec::from).enumerate() {
+            let sources: Vec<_> = places.iter().map(|&place| kernels[place].clone()).collect();
+            let run = move || if is_amd { in_own_process(target, &places) } else { check_all(target, &sources) };
+            trials.push(Trial::test(format!("{target}::{group}_{i:02}"), run).with_ignored_flag(missing));
         }
     }
-    sample::sample(trials, target, arguments)
+    trials
 }
 
 fn main() {
+    if let Ok(target) = env::var(WORKER) {
+        return work(target.parse().unwrap());
+    }
     let arguments = Arguments::from_args();
-    let only = arguments.filter.as_ref().filter(|_| arguments.exact);
-    let targets =
-        NVIDIA_TARGETS.into_iter().chain(AMD_TARGETS).filter(|name| only.is_none_or(|it| it.starts_with(name)));
-    libtest_mimic::run(&arguments, targets.flat_map(|name| trials(name, &arguments)).collect()).exit();
+    let targets = NVIDIA_TARGETS.into_iter().chain(AMD_TARGETS).map(|name| name.parse().unwrap());
+    let all: Vec<_> = targets.map(|target| (target, kernels(target))).collect();
+    let settings = all.iter().flat_map(|(target, kernels)| kernels.iter().map(|source| settings(*target, source)));
+    let mut is_core = pairwise::needed(&settings.collect::<Vec<_>>()).into_iter();
+    let of_target = |(target, kernels): &(Target, Vec<Source>)| {
+        let trials = trials(*target, kernels, &mut is_core);
+        Set::chosen(&arguments).select(trials, *target, |name| name.contains("::core_"))
+    };
+    libtest_mimic::run(&arguments, all.iter().flat_map(of_target).collect()).exit();
 }

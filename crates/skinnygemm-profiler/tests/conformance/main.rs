@@ -1,6 +1,6 @@
 //! The conformance suite, on the CPU, on the host model of several GPU targets, and on every GPU present.
 //!
-//! Without a GPU its tests are reported as ignored, and the host models and qemu run a [`sample`]. Slow devices get the
+//! Without a GPU its tests are reported as ignored, and the host models and qemu run a [set](sample). Slow devices get the
 //! large shapes with fewer rows, unless `SKINNYGEMM_TEST_FULL` is set, which also runs the tests of offsets past 2³¹ on
 //! the CPU.
 
@@ -10,8 +10,9 @@ mod invariance;
 mod sample;
 
 use libtest_mimic::{Arguments, Trial};
+use sample::Set;
 use skinnygemm::internal::resized;
-use skinnygemm::{DType, Device};
+use skinnygemm::{DType, Device, Target};
 use skinnygemm_profiler::conformance::{
     self, Arrangement, Case, Coverage, Exam, FED, Failure, catalog, conversions, fusions, matrix, reductions,
 };
@@ -20,6 +21,11 @@ use skinnygemm_profiler::conformance::{
 const CONFIGURATION_SHARES: usize = 7;
 
 const AMD_MODELS: [&str; 6] = ["gfx90a", "gfx942", "gfx950", "gfx1100", "gfx1151", "gfx1201"];
+/// In the core set, one model with waves of 64 lanes and one with waves of 32 run every test.
+const WHOLE_AMD_MODELS: [&str; 2] = ["gfx942", "gfx1100"];
+/// The others run these, which reach what sets them apart: their matrix instructions, and their flavour of FP8.
+const AMD_DIFFERENCES: [&str; 5] =
+    ["instructions", "magnitudes", "casts_from_f32", "casts_from_e4m3", "casts_from_e5m2"];
 
 /// A device, and how much it is asked to do.
 #[derive(Clone, Copy)]
@@ -98,6 +104,9 @@ fn trials(subject: Subject, full: bool) -> Vec<Trial> {
     let differs = |case: &Case| subject.is_main || case.dtype == DType::E4M3FN;
     let is_amd_model = device.to_string().contains("gfx");
     add("pairs", matrix::pairs().into_iter().filter(differs).collect(), 8);
+    if is_amd_model {
+        add("instructions", matrix::instructions(), 8);
+    }
     add(
         "random_options",
         (0..subject.random_cases / 4).map(matrix::random).collect(),
@@ -199,16 +208,21 @@ fn element_trials(Subject { device, present, random_cases, thinning, .. }: Subje
     trials
 }
 
+fn is_core(target: Target, name: &str) -> bool {
+    let (target, test) = (target.to_string(), name.rsplit("::").next().unwrap_or(name));
+    let is_whole = !target.starts_with("gfx") || WHOLE_AMD_MODELS.contains(&&*target);
+    is_whole || AMD_DIFFERENCES.iter().any(|start| test.starts_with(start))
+}
+
 fn main() {
     let (arguments, full) = (Arguments::from_args(), std::env::var_os("SKINNYGEMM_TEST_FULL").is_some());
+    let set = Set::chosen(&arguments);
     let all = |subject: Subject| {
         let elements = subject.is_main.then(|| element_trials(subject)).into_iter().flatten();
         let all = trials(subject, full).into_iter().chain(elements).collect();
         match subject.device {
-            Device::HostModel(target) => sample::sample(all, target, &arguments),
-            Device::Cpu if std::env::var_os("QEMU_CPU").is_some() => {
-                sample::sample(all, "cpu".parse().unwrap(), &arguments)
-            }
+            Device::HostModel(target) => set.select(all, target, |name| is_core(target, name)),
+            Device::Cpu if std::env::var_os("QEMU_CPU").is_some() => set.select(all, "cpu".parse().unwrap(), |_| true),
             _ => all,
         }
     };

@@ -1,29 +1,52 @@
-//! Which of the tests run for a target that is not there. All of them take half an hour.
+//! Which of the tests run for a target that is not there. All of them take most of an hour.
 //!
-//! `SKINNYGEMM_TEST_ONE_IN=N` runs one in N for each, or one in 3N for each of AMD's, which are many.
-//! The rest are reported as ignored. All run if N is 1, with `SKINNYGEMM_TEST_FULL`, and under a filter.
+//! `SKINNYGEMM_TEST_SET` is one of these. The other tests are reported as ignored.
+//!
+//! - `sample`, the default: one test in 24. `SKINNYGEMM_TEST_ROTATION`, a number, says which.
+//! - `core`: those that CI runs on every commit.
+//! - `all`, which a filter and `SKINNYGEMM_TEST_FULL` imply.
 
 use std::env;
 
 use libtest_mimic::{Arguments, Trial};
 use skinnygemm::Target;
 
-const USUAL: usize = 24;
+const ONE_IN: usize = 24;
 
-fn one_in(arguments: &Arguments) -> usize {
-    let parsed = |text: String| text.parse().ok().filter(|&n| n > 0).expect("SKINNYGEMM_TEST_ONE_IN must be a count");
-    let wants_all = arguments.filter.is_some() || env::var_os("SKINNYGEMM_TEST_FULL").is_some();
-    if wants_all { 1 } else { env::var("SKINNYGEMM_TEST_ONE_IN").map_or(USUAL, parsed) }
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Set {
+    Sample,
+    Core,
+    All,
 }
 
-/// The targets start at different tests.
-pub fn sample(trials: Vec<Trial>, target: Target, arguments: &Arguments) -> Vec<Trial> {
-    let stride = match one_in(arguments) {
-        n if n > 1 && target.to_string().starts_with("gfx") => 3 * n,
-        n => n,
-    };
-    let first = 5 * Target::all().iter().position(|&it| it == target).unwrap_or(0) % stride.min(trials.len());
-    let mark =
-        |(place, trial): (usize, Trial)| if place % stride == first { trial } else { trial.with_ignored_flag(true) };
-    trials.into_iter().enumerate().map(mark).collect()
+impl Set {
+    pub fn chosen(arguments: &Arguments) -> Self {
+        match env::var("SKINNYGEMM_TEST_SET").as_deref() {
+            Ok("core") => Set::Core,
+            Ok("all") => Set::All,
+            Ok("sample") => Set::Sample,
+            Ok(other) => panic!("SKINNYGEMM_TEST_SET is {other:?}; it must be sample, core or all"),
+            Err(_) if arguments.filter.is_some() || env::var_os("SKINNYGEMM_TEST_FULL").is_some() => Set::All,
+            Err(_) => Set::Sample,
+        }
+    }
+
+    /// Marks the trials of a target that are not in the set as ignored.
+    pub fn select(self, trials: Vec<Trial>, target: Target, is_core: impl Fn(&str) -> bool) -> Vec<Trial> {
+        let rotation = env::var("SKINNYGEMM_TEST_ROTATION")
+            .map_or(0, |text| text.parse::<usize>().expect("SKINNYGEMM_TEST_ROTATION must be a number"));
+        // The targets start at different tests.
+        let place_of_target = Target::all().iter().position(|&it| it == target).unwrap_or(0);
+        let first = (rotation % ONE_IN + 5 * place_of_target) % ONE_IN;
+        let mark = |(place, trial): (usize, Trial)| {
+            let runs = match self {
+                Set::Sample => place % ONE_IN == first,
+                Set::Core => is_core(trial.name()),
+                Set::All => true,
+            };
+            if runs { trial } else { trial.with_ignored_flag(true) }
+        };
+        trials.into_iter().enumerate().map(mark).collect()
+    }
 }

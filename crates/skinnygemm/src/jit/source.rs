@@ -112,6 +112,12 @@ impl Source {
         self.constant("sg::Type", name, format_args!("sg::Type::{value}"))
     }
 
+    /// The header that defines its kernel.
+    #[cfg(feature = "host-model")]
+    pub(crate) fn header(&self) -> &'static str {
+        self.header
+    }
+
     /// The name of the struct that is its one argument.
     pub(crate) fn args(&self) -> &'static str {
         self.args

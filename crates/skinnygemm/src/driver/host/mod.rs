@@ -1,12 +1,12 @@
 //! A driver for tests: builds the real kernel sources against `arch/host.h` and runs them on the CPU.
 
+mod compiler;
 mod gemm;
 mod memory;
 
 use std::cell::RefCell;
 use std::collections::HashMap;
 use std::ffi::{CStr, c_char};
-use std::process::Command;
 use std::sync::{Arc, LazyLock, Mutex, OnceLock};
 use std::{fs, io, ptr};
 
@@ -14,28 +14,11 @@ use memmap2::MmapMut;
 
 use super::{Access, Boxes, Driver, Function, Gemm, GemmShape, Grid, TensorMap};
 use crate::error::{Error, Result, ensure, error};
-use crate::jit::{Cache, HEADERS, Source};
+use crate::jit::{Cache, Source};
 use crate::target::{Gpu, Isa, Target};
 
 const STACK_BYTES: usize = 128 << 10;
 const MOST_FIBERS: usize = 8 * 1024;
-/// Compiling a kernel takes far longer than running it, so these spare the compiler and the linker what they can.
-/// Fortified `longjmp` refuses to change stacks, and so does a shadow stack.
-const FLAGS: [&str; 13] = [
-    "-std=c++17",
-    "-Og",
-    "-fno-exceptions",
-    "-fno-asynchronous-unwind-tables",
-    "-pipe",
-    "-nostdlib",
-    "-shared",
-    "-fPIC",
-    "-fvisibility=hidden",
-    "-fno-strict-aliasing",
-    "-ffp-contract=off",
-    "-U_FORTIFY_SOURCE",
-    "-DSG_HOST_MODEL",
-];
 
 /// Mirrors `sg::host::Grid`.
 #[repr(C)]
@@ -64,21 +47,6 @@ impl HostModel {
 
 fn io_error(cause: io::Error) -> Error {
     error!(Driver, "the host model cannot build a kernel with c++: {cause}")
-}
-
-fn compile(source: &Source, flags: &[String]) -> io::Result<Vec<u8>> {
-    let folder = tempfile::tempdir()?;
-    for (name, text) in HEADERS.iter().copied().chain([("stub.cpp", &*source.text())]) {
-        let path = folder.path().join(name);
-        fs::create_dir_all(path.parent().expect("it is in the folder"))?;
-        fs::write(path, text)?;
-    }
-    let files = ["-I.", "stub.cpp", "-o", "stub.so", "-lm", "-lgcc"];
-    let run = Command::new("c++").args(flags).args(files).current_dir(&folder).output()?;
-    if !run.status.success() {
-        return Err(io::Error::other(String::from_utf8_lossy(&run.stderr)));
-    }
-    fs::read(folder.path().join("stub.so"))
 }
 
 fn open(binary: &[u8], source: &Source) -> io::Result<Function> {
@@ -147,9 +115,11 @@ impl Driver for HostModel {
         type Slots = HashMap<(Source, Option<Isa>), Arc<OnceLock<Result<Function>>>>;
         static FUNCTIONS: LazyLock<Mutex<Slots>> = LazyLock::new(Mutex::default);
         let slot = FUNCTIONS.lock().unwrap().entry((source.clone(), self.0.isa())).or_default().clone();
-        let flags: Vec<_> = FLAGS.map(String::from).into_iter().chain(self.0.isa().map(Isa::define)).collect();
-        let (build, load) =
-            (|| compile(source, &flags).map_err(io_error), |binary: &[u8]| open(binary, source).map_err(io_error));
+        let flags = compiler::flags(self.0.isa());
+        let (build, load) = (
+            || compiler::compile(source, &flags).map_err(io_error),
+            |binary: &[u8]| open(binary, source).map_err(io_error),
+        );
         slot.get_or_init(|| Cache::from_env().load(source, &flags, build, load)).clone()
     }
 
