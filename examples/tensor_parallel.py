@@ -32,7 +32,8 @@ def main() -> None:
     torch.manual_seed(0)
     x = torch.randn(4, checkpoint.shape(gate)[1]).to(device)
     y = second(first(x, activation="swiglu"))
-    print(f"rank {dist.get_rank()} holds {first.linear.weight.shape} and {second.linear.weight.shape}", flush=True)
+    shapes = " and ".join(str(tuple(it.linear.weight.shape)) for it in (first, second))
+    print(f"rank {dist.get_rank()} holds {shapes}", flush=True)
 
     if dist.get_rank() == 0:
 

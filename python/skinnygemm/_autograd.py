@@ -1,8 +1,9 @@
-"""Makes a result refuse gradients. The native module imports this only once it has seen a tensor that wants one."""
+"""Keeps autograd and the tracers from missing a call. The native module imports this once one of them is active."""
 
 from typing import Any, NoReturn
 
 import torch
+from torch.autograd import forward_ad
 
 from skinnygemm._errors import NO_GRADIENT, ArgumentError
 
@@ -23,3 +24,18 @@ def refuse_gradient(result: torch.Tensor, inputs: list[torch.Tensor]) -> torch.T
     apply: Any = _InferenceOnly.apply
     tied: torch.Tensor = apply([result], *inputs)
     return tied
+
+
+def refuse_tracers(operation: str, tensors: list[torch.Tensor]) -> None:
+    """Fail if a trace or a tangent would be made without this call, which is not one of PyTorch's operators."""
+    if torch._C._is_tracing():  # type: ignore[attr-defined]
+        raise ArgumentError(
+            f"{operation}: torch.jit.trace cannot record it, nor can the ONNX exporter that is built on that; "
+            f"use torch.compile or torch.export on a module of sg.torch"
+        )
+    modes = torch._C._TorchDispatchModeKey  # type: ignore[attr-defined]
+    is_traced = any(torch._C._get_dispatch_mode(mode) for mode in (modes.PROXY, modes.FAKE))
+    if is_traced or torch._ops._get_dispatch_mode_pre_dispatch(modes.PROXY):
+        raise ArgumentError(f"{operation}: make_fx and fake tensors see only operators; use a module of sg.torch")
+    if any(forward_ad.unpack_dual(tensor).tangent is not None for tensor in tensors):
+        raise ArgumentError(f"{operation}: {NO_GRADIENT}")

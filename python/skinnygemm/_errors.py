@@ -54,6 +54,6 @@ class CheckpointWarning(UserWarning):
 
 
 class PerformanceWarning(UserWarning):
-    """A large call runs far slower than it could, or the problems of a program cannot be recorded."""
+    """A call or a model runs far slower than it could, or the problems of a program cannot be recorded."""
 
     __module__ = "skinnygemm"

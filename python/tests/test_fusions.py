@@ -5,8 +5,8 @@ import io
 
 import pytest
 import torch
-import transformers
 from operands import exact, int4, integers
+from tiny_models import TOKENS, logits, tiny
 from torch.nn import functional
 
 import skinnygemm as sg
@@ -18,9 +18,6 @@ CURVES = {
     "silu": functional.silu,
 }
 GATES = {"swiglu": "silu", "geglu": "gelu", "geglu_tanh": "gelu_tanh"}
-SIZES = {"vocab_size": 96, "hidden_size": 64, "intermediate_size": 96, "num_hidden_layers": 2, "head_dim": 32}
-SIZES |= {"num_attention_heads": 2, "num_key_value_heads": 1}
-TOKENS = torch.arange(1, 13).reshape(2, 6)
 
 
 @pytest.mark.parametrize("activation", [*CURVES, *GATES])
@@ -65,18 +62,6 @@ def test_a_patched_model_can_be_batch_invariant(device, format):
     sg.torch.patch(model.requires_grad_(False), format, batch_invariant=True)
     x = torch.randn(300, 1024, device=device).bfloat16()
     assert torch.equal(torch.cat([model(row) for row in x.split(1)]), model(x))
-
-
-def tiny(kind="llama", device="cpu", **more):
-    config = transformers.AutoConfig.for_model(kind, **SIZES | more)
-    model = transformers.AutoModelForCausalLM.from_config(config).to(device).eval().requires_grad_(False)
-    for parameter in model.parameters():
-        parameter.normal_(0, 0.2)
-    return model
-
-
-def logits(model):
-    return model(TOKENS.to(model.device), use_cache=False).logits
 
 
 def pair(format, *args, **more):
@@ -124,7 +109,7 @@ def test_a_fused_model_saves_and_loads_as_an_unfused_one(format, tmp_path):
     attention = fused.model.layers[0].self_attn
     assert torch.equal(attention.k_proj.bias, plain.state_dict()[lacking]) and not attention.q_proj.bias.any()
     assert all(torch.equal(logits(it), expected) for it in (other, *twins))
-    with pytest.raises(RuntimeError, match=r"k_proj\.bias: size mismatch"):
+    with pytest.raises(RuntimeError, match=r"size mismatch for .*k_proj\.bias"):
         fused.load_state_dict({lacking: torch.zeros(5)}, strict=False)
 
 

@@ -44,7 +44,7 @@ def test_a_quantized_model_is_the_original_on_the_dequantized_weights(original, 
     report = sg.torch.patch(model, format)
     assert list(report.tied) == ["lm_head"]
     for name in report.patched.keys() - report.tied:
-        values = torch.from_numpy(model.get_submodule(name).weight.dequantize())
+        values = model.get_submodule(name).weight.dequantize()
         reference.get_submodule(name).weight.copy_(values.T if ".c_" in name else values)
     tokens = original[1].input_ids
     assert relative_error(model, reference, tokens) <= 1e-4 < relative_error(model, original[0], tokens)

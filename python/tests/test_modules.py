@@ -38,7 +38,8 @@ def test_patching_keeps_the_parameters_and_the_results(device):
     torch.testing.assert_close(load(save(model.state_dict())), state, check_device=False, rtol=0, atol=0)
     model.load_state_dict(state, assign=True)
     assert model[1].weight.T.is_contiguous()
-    assert sg.torch.patch(model).skipped == dict.fromkeys("012", "it is patched already")
+    with pytest.warns(sg.PerformanceWarning, match="changed no layer. Skipped '0' and 2 more: it is patched already"):
+        assert sg.torch.patch(model).skipped == dict.fromkeys("012", "it is patched already")
     assert set(sg.torch.patch(model, "int8").patched.values()) == {"int8-channel-sf32"}
     torch.testing.assert_close(model(x), expected, atol=0.01, rtol=0)
 
@@ -55,6 +56,7 @@ def test_tied_weights_stay_tied():
         assert it.head.weight is it.table.weight and it.a.weight is it.b.weight and it.again is it.c
 
 
+@pytest.mark.filterwarnings("ignore:patch changed no layer")
 def test_skip_takes_parts_of_names_and_patterns():
     def skipped(skip):
         model = nn.ModuleDict({"layers": nn.ModuleList(nn.ModuleDict({"up": nn.Linear(2, 2)}) for _ in range(11))})

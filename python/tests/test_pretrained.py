@@ -7,6 +7,7 @@ import torch
 import transformers
 from checkpoints import FIXTURES, edit_tensors, write
 from safetensors.torch import load_file
+from tiny_models import is_packed
 
 import skinnygemm as sg
 
@@ -76,12 +77,14 @@ def test_the_logits_are_those_of_the_dequantized_model(tmp_path, kind):
     folder, dense = pair(tmp_path, kind)
     model = sg.torch.from_pretrained(folder)
     assert type(model) is type(dense) and not model.training
-    assert not any(isinstance(it, torch.nn.Linear) for it in model.modules())
-    assert sum(it.numel() for it in model.parameters()) < 0.8 * sum(it.numel() for it in dense.parameters())
+    assert not any(type(it) is torch.nn.Linear for it in model.modules())
+    assert model.get_memory_footprint() < 0.8 * dense.get_memory_footprint()
     torch.testing.assert_close(model(TOKENS).logits, dense(TOKENS).logits, rtol=0, atol=1e-5)
 
     model.save_pretrained(tmp_path / "saved")
-    assert torch.equal(sg.torch.from_pretrained(tmp_path / "saved")(TOKENS).logits, model(TOKENS).logits)
+    for load in (sg.torch.from_pretrained, transformers.AutoModelForCausalLM.from_pretrained):
+        assert torch.equal(load(tmp_path / "saved")(TOKENS).logits, model(TOKENS).logits)
+    assert sg.load(tmp_path / "saved").keys() >= {name for name, it in model.named_modules() if is_packed(it)}
 
 
 @torch.no_grad()
@@ -101,8 +104,11 @@ def test_a_bias_that_the_model_lacks_counts_unless_it_is_zero(tmp_path):
     folder, _ = pair(tmp_path, "llama")
     biases = {"model.layers.0.mlp.up_proj.bias": torch.zeros(32), "model.layers.0.mlp.down_proj.bias": torch.ones(64)}
     edit_tensors(folder, lambda tensors: tensors.update(biases))
-    mlp = sg.torch.from_pretrained(folder, dtype=torch.bfloat16).model.layers[0].mlp
-    assert mlp.up_proj.bias is None and mlp(torch.zeros(64, dtype=torch.bfloat16)).tolist() == [1] * 64
+    model = sg.torch.from_pretrained(folder, dtype=torch.bfloat16)
+    model.save_pretrained(tmp_path / "saved")
+    for it in (model, transformers.AutoModelForCausalLM.from_pretrained(tmp_path / "saved")):
+        mlp = it.model.layers[0].mlp
+        assert mlp.up_proj.bias is None and mlp(torch.zeros(64, dtype=torch.bfloat16)).tolist() == [1] * 64
 
 
 @pytest.mark.parametrize(

@@ -4,14 +4,14 @@ use std::ffi::{CString, c_char, c_void};
 use std::ptr;
 
 use skinnygemm::internal::With;
-use skinnygemm::{FromCodes, Weight};
+use skinnygemm::{FromCodes, ViewMut, Weight};
 
 use crate::pointers::{Growing, array, borrow, check_array, deliver, free, grown, hand_over, parsed, required, size};
 use crate::status::{Outcome, c_string, guard, require};
 use crate::tensor::{optional_view, view};
 use crate::{sg_device, sg_status, sg_tensor};
 
-/// An `[N, K]` weight, packed once for every batch size. It never changes, so threads and streams can share it.
+/// An `[N, K]` weight, packed once for every batch size. The library never changes it, so threads and streams can share it.
 pub struct sg_weight {
     pub(crate) weight: Weight,
     info: sg_weight_info,
@@ -131,6 +131,53 @@ pub unsafe extern "C" fn sg_weight_to_device(
 ) -> sg_status {
     // SAFETY: the caller vouches for the pointers.
     unsafe { make("sg_weight_to_device", result, || Ok(weight_at("weight", weight)?.to_device(device.checked()?)?)) }
+}
+
+/// The bytes that `sg_weight_pack_into` needs on `device`.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn sg_weight_nbytes_on(
+    weight: *const sg_weight,
+    device: sg_device,
+    nbytes: *mut usize,
+) -> sg_status {
+    // SAFETY: the caller vouches for the pointers.
+    guard("sg_weight_nbytes_on", || unsafe {
+        deliver("nbytes", nbytes, 0, || Ok(weight_at("weight", weight)?.nbytes_on(device.checked()?)?))
+    })
+}
+
+/// The same weight in your own memory, packed for the device that this is on. `memory` is a contiguous vector of at least
+/// `sg_weight_nbytes_on` values of `SG_U8`, aligned to 16, that no queued work still uses. It has been written when the
+/// call returns. Keep it as it is while the result is used. Both weights must be freed, which never frees `memory`.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn sg_weight_pack_into(
+    weight: *const sg_weight,
+    memory: *const sg_tensor,
+    result: *mut *mut sg_weight,
+) -> sg_status {
+    // SAFETY: the caller vouches for the pointers, and for the memory.
+    unsafe {
+        make("sg_weight_pack_into", result, || {
+            Ok(weight_at("weight", weight)?.pack_into(ViewMut::from_view(view("memory", memory)?), ())?)
+        })
+    }
+}
+
+/// The same weight, read from `memory`, to which you have copied what `sg_weight_pack_into` wrote for it. Nothing is copied
+/// or repacked, and the memory of `weight` is not read. Your copy must have finished before the first call: on a GPU, a
+/// kernel may read a weight before earlier work on its stream is done.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn sg_weight_with_memory(
+    weight: *const sg_weight,
+    memory: *const sg_tensor,
+    result: *mut *mut sg_weight,
+) -> sg_status {
+    // SAFETY: the caller vouches for the pointers, and for the memory.
+    unsafe {
+        make("sg_weight_with_memory", result, || {
+            Ok(weight_at("weight", weight)?.with_memory(view("memory", memory)?, ())?)
+        })
+    }
 }
 
 /// A copy of `length` rows (`dim` 0) or columns (`dim` 1) from `start` on, with exactly the same values.

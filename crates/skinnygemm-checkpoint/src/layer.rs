@@ -4,7 +4,8 @@ use std::fmt;
 use std::ops::Range;
 use std::sync::Arc;
 
-use skinnygemm::{DType, Device, Format, View, Weight, internal};
+use skinnygemm::internal::{self, Placement};
+use skinnygemm::{DType, Device, Format, View, Weight};
 
 use crate::error::{Result, require};
 use crate::tensor::{FLOATS, Tensor};
@@ -24,7 +25,7 @@ pub(crate) trait Source: Send + Sync {
     /// The first holds the codes.
     fn tensors(&self) -> Vec<&Tensor>;
     fn describe(&self) -> Result<Description>;
-    fn pack(&self, device: Device) -> Result<Weight>;
+    fn pack(&self, place: Placement) -> Result<Weight>;
 
     /// The least that holds `wanted` and can be read by itself. `None` is all of it.
     fn around(&self, _wanted: &Window) -> Result<Option<Part>> {
@@ -61,8 +62,8 @@ impl Source for Dense {
         Ok(Description { format: name.parse().expect("it is a dense format"), warning })
     }
 
-    fn pack(&self, device: Device) -> Result<Weight> {
-        internal::quantize_for(&self.view()?, self.describe()?.format, device).map_err(|cause| self.tensor.blame(cause))
+    fn pack(&self, place: Placement) -> Result<Weight> {
+        internal::quantize_for(&self.view()?, self.describe()?.format, place).map_err(|cause| self.tensor.blame(cause))
     }
 
     fn around(&self, wanted: &Window) -> Result<Option<Part>> {
@@ -140,7 +141,12 @@ impl Layer {
 
     /// Reads the weight, and packs it for `device`. Each call makes a new one.
     pub fn weight(&self, device: Device) -> Result<Weight> {
-        self.reading(|source| source.pack(device))
+        self.weight_for(device.into())
+    }
+
+    #[doc(hidden)]
+    pub fn weight_for(&self, place: Placement) -> Result<Weight> {
+        self.reading(|source| source.pack(place))
     }
 
     /// Reads some `rows` and `columns` of the weight, and packs them for `device`.
@@ -148,6 +154,11 @@ impl Layer {
     /// The values are those that [`Weight::narrow`] gives, but only the codes and scales of the groups that the part
     /// touches are read. A weight that skinnygemm saved is read whole.
     pub fn part(&self, rows: Range<usize>, columns: Range<usize>, device: Device) -> Result<Weight> {
+        self.part_for(rows, columns, device.into())
+    }
+
+    #[doc(hidden)]
+    pub fn part_for(&self, rows: Range<usize>, columns: Range<usize>, place: Placement) -> Result<Weight> {
         let (wanted, tensor) = ([rows, columns], self.source.tensors()[0]);
         let fits = wanted.iter().zip(self.shape).all(|(range, size)| !range.is_empty() && range.end <= size);
         require!(tensor, fits, "its weight is {:?}, and has no part with the rows and columns {wanted:?}", self.shape);
@@ -158,14 +169,14 @@ impl Layer {
                 None => (whole, self.shape.map(|size| 0..size)),
             };
             if window == wanted {
-                return source.pack(device);
+                return source.pack(place);
             }
-            let mut weight = source.pack(Device::Cpu)?;
+            let mut weight = source.pack(Device::Cpu.into())?;
             for dim in (0..2).filter(|&dim| window[dim] != wanted[dim]) {
                 let narrowed = weight.narrow(dim, wanted[dim].start - window[dim].start, wanted[dim].len());
                 weight = narrowed.map_err(|cause| tensor.blame(cause))?;
             }
-            weight.to_device(device).map_err(|cause| tensor.blame(cause))
+            internal::placed(&weight, place).map_err(|cause| tensor.blame(cause))
         })
     }
 

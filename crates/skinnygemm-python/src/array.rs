@@ -8,6 +8,7 @@ use pyo3::prelude::*;
 use pyo3::sync::PyOnceLock;
 use pyo3::types::{PySlice, PyString, PyTuple};
 use skinnygemm::{Convert, DType, Device, ErrorKind, View, ViewMut, internal};
+use smallvec::{SmallVec, smallvec};
 
 use crate::errors::{Argument, OrRaise};
 use crate::torch::Torch;
@@ -186,8 +187,9 @@ impl<'py> Array<'py> {
         Ok(unsafe { ViewMut::from_view(self.view()) })
     }
 
-    pub fn requires_grad(&self) -> PyResult<bool> {
-        Ok(self.torch.is_some() && self.object.getattr(intern!(self.object.py(), "requires_grad"))?.is_truthy()?)
+    /// The object, if it is a torch tensor.
+    pub fn tensor(&self) -> Option<&Bound<'py, PyAny>> {
+        self.torch.map(|_| &self.object)
     }
 
     /// A new row-major array of the same kind, on the same device.
@@ -201,7 +203,20 @@ impl<'py> Array<'py> {
         let failed = |cause| {
             argument.error(py, ErrorKind::OutOfMemory, format_args!("of shape {shape:?} cannot be allocated: {cause}"))
         };
-        let made = Self::new(argument, &made.map_err(failed)?)?.standing_for(dtype);
+        let made = match (made.map_err(failed)?, self.torch) {
+            // All but its address is known, which saves asking PyTorch for the rest.
+            (object, Some(torch)) if torch.is_plain(&object) => {
+                let address = object.call_method0(intern!(py, "data_ptr"))?.extract()?;
+                let mut strides: SmallVec<[isize; 4]> = smallvec![dtype.size() as isize; shape.len()];
+                (1..shape.len())
+                    .rev()
+                    .for_each(|axis| strides[axis - 1] = strides[axis].saturating_mul(shape[axis] as isize));
+                // SAFETY: PyTorch has just allocated these elements, and the array keeps them.
+                let view = unsafe { View::from_raw(address, dtype, self.device(), shape, &strides) }.or_raise(py)?;
+                Self { object, view, torch: self.torch }
+            }
+            (object, _) => Self::new(argument, &object)?.standing_for(dtype),
+        };
         internal::ask_for_huge_pages(&made.view);
         Ok(made)
     }

@@ -2,15 +2,17 @@
 
 use std::cell::Cell;
 
+use pyo3::intern;
 use pyo3::prelude::*;
 use pyo3::types::{PyDict, PyTuple};
 use skinnygemm::{Allocator, DType, Error, ErrorKind, Plan, Stream, Target, View, ViewMut};
+use smallvec::SmallVec;
 
 use crate::array::{self, Array};
 use crate::errors::{Argument, OrRaise};
 use crate::observer::PyObserver;
 use crate::plan::PyPlan;
-use crate::torch::{self, TorchAllocator};
+use crate::torch::{self, Torch, TorchAllocator};
 
 pub type Optional<'a, 'py> = Option<&'a Bound<'py, PyAny>>;
 
@@ -79,22 +81,22 @@ impl<'py, const RESULTS: usize> Call<'py, RESULTS> {
         value.map(|value| array::dtype(self.argument(name), value)).transpose()
     }
 
-    /// The tensors that autograd would follow from a torch result.
-    fn wanting_gradients<'a>(&'a self, inputs: &[Option<&'a Array<'py>>]) -> PyResult<Vec<&'a Bound<'py, PyAny>>> {
-        let mut found = Vec::new();
+    /// Those of `tensors` that autograd would follow from a torch result.
+    fn wanting_gradients<'a>(&self, tensors: &[&'a Bound<'py, PyAny>]) -> PyResult<Vec<&'a Bound<'py, PyAny>>> {
+        let (py, mut found) = (self.x.object.py(), Vec::new());
         let Some(torch) = self.outs.as_ref().map_or(&self.x, |outs| &outs[0]).torch else { return Ok(found) };
-        if torch.records_gradients(self.x.object.py())? {
-            for array in inputs.iter().copied().flatten().chain([&self.x]).chain(self.outs.iter().flatten()) {
-                found.extend(array.requires_grad()?.then_some(&array.object));
+        if torch.records_gradients(py)? {
+            for &tensor in tensors {
+                found.extend(tensor.getattr(intern!(py, "requires_grad"))?.is_truthy()?.then_some(tensor));
             }
         }
         Ok(found)
     }
 
-    /// Runs or explains the call. `inputs` are its arrays other than x.
+    /// Runs or explains the call. `inputs` are its torch tensors other than x.
     pub fn finish(
         &self,
-        inputs: &[Option<&Array<'py>>],
+        inputs: &[Option<&Bound<'py, PyAny>>],
         outputs: impl FnOnce() -> Result<Outputs<RESULTS>, Error>,
         explain: impl FnOnce(Option<[View<'_>; RESULTS]>, Option<Target>) -> Result<Plan, Error> + Send,
         run: impl FnOnce([ViewMut<'_>; RESULTS], &Stream, &dyn Allocator, &PyObserver) -> Result<(), Error> + Send,
@@ -108,7 +110,12 @@ impl<'py, const RESULTS: usize> Call<'py, RESULTS> {
             return Ok(Bound::new(py, PyPlan(py.detach(|| explain(outs, target)).or_raise(py)?))?.into_any());
         }
 
-        let wanting_gradients = self.wanting_gradients(inputs)?;
+        let own = [&self.x].into_iter().chain(self.outs.iter().flatten()).map(Array::tensor);
+        let tensors: SmallVec<[_; 8]> = inputs.iter().copied().chain(own).flatten().collect();
+        if let Some(torch) = tensors.first().and_then(|_| Torch::get(py)) {
+            torch.tracers.refuse(py, self.name, &tensors)?;
+        }
+        let wanting_gradients = self.wanting_gradients(&tensors)?;
         let results = match given {
             Some(_) if !wanting_gradients.is_empty() => {
                 let what = "cannot be used while an operand requires a gradient; call under torch.no_grad()";
@@ -136,7 +143,7 @@ impl<'py, const RESULTS: usize> Call<'py, RESULTS> {
 }
 
 fn all<T, const COUNT: usize>(results: [PyResult<T>; COUNT]) -> PyResult<[T; COUNT]> {
-    let all: smallvec::SmallVec<[T; 2]> = results.into_iter().collect::<PyResult<_>>()?;
+    let all: SmallVec<[T; 2]> = results.into_iter().collect::<PyResult<_>>()?;
     let mut all = all.into_iter();
     Ok(std::array::from_fn(|_| all.next().expect("there is one for each")))
 }

@@ -58,13 +58,13 @@ impl PyCheckpoint {
         device: &Bound<'_, PyAny>,
         part: Option<[usize; 4]>,
     ) -> PyResult<(PyWeight, Option<String>)> {
-        let (py, layer, device) =
-            (device.py(), self.layer(name)?, weight::device(Argument("weight", "device"), device)?);
+        let (py, layer, place) =
+            (device.py(), self.layer(name)?, weight::placement(Argument("weight", "device"), device)?);
         let read = || match part {
-            Some([top, bottom, left, right]) => layer.part(top..bottom, left..right, device),
-            None => layer.weight(device),
+            Some([top, bottom, left, right]) => layer.part_for(top..bottom, left..right, place),
+            None => layer.weight_for(place),
         };
-        py.detach(|| -> skinnygemm_checkpoint::Result<_> { Ok((PyWeight(read()?), layer.warning()?)) }).or_raise(py)
+        py.detach(|| -> skinnygemm_checkpoint::Result<_> { Ok((read()?.into(), layer.warning()?)) }).or_raise(py)
     }
 
     fn bias<'py>(&self, py: Python<'py>, name: &str) -> PyResult<Option<Bound<'py, PyAny>>> {

@@ -72,7 +72,7 @@ impl<'py> Grid<'_, 'py> {
             .with(self.axis.map(|axis| call.argument("axis").integer(axis)).transpose()?, Convert::axis)
             .with(self.block_size.map(|size| call.argument("block_size").size(size)).transpose()?, Convert::block_size)
             .with(call.dtype("out_dtype", self.out_dtype)?, Convert::out_dtype);
-        finish!(call, builder, &[scale.array(), zero_point.as_ref()])
+        finish!(call, builder, &[scale.array(), zero_point.as_ref()].map(|array| array.and_then(Array::tensor)))
     }
 }
 

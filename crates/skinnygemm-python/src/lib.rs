@@ -8,11 +8,14 @@ mod convert;
 mod errors;
 mod format;
 mod linear;
+mod memory;
 mod observer;
+mod operand;
 mod plan;
 mod reduce;
 mod scale;
 mod torch;
+mod tracers;
 mod weight;
 
 use std::ffi::OsString;
@@ -57,15 +60,17 @@ fn command(py: Python<'_>, arguments: Vec<OsString>) -> u8 {
 /// For the benchmarks: a copy of a weight in new memory.
 #[pyfunction]
 fn duplicate(py: Python<'_>, weight: &PyWeight) -> PyResult<PyWeight> {
-    internal::duplicate(&weight.0, weight.0.device()).map(PyWeight).or_raise(py)
+    let weight = weight.checked(py)?;
+    internal::duplicate(weight, weight.device()).map(PyWeight::from).or_raise(py)
 }
 
 /// For the benchmarks: only reads the first bytes of a weight, on PyTorch's current stream.
 #[pyfunction]
 fn read_only(py: Python<'_>, weight: &PyWeight, nbytes: usize, overlapped: bool) -> PyResult<()> {
-    let stream = torch::current_stream(py, weight.0.device())?;
+    let weight = weight.checked(py)?;
+    let stream = torch::current_stream(py, weight.device())?;
     let reading = if overlapped { internal::Reading::Overlapped } else { internal::Reading::Plain };
-    internal::read_only(&internal::bytes_of(&weight.0), nbytes, reading, &stream).or_raise(py)
+    internal::read_only(&internal::bytes_of(weight), nbytes, reading, &stream).or_raise(py)
 }
 
 #[pymodule]
@@ -81,8 +86,11 @@ fn _core(module: &Bound<'_, PyModule>) -> PyResult<()> {
     module.add_class::<format::PyFormat>()?;
     module.add_class::<checkpoint::PyCheckpoint>()?;
     module.add_class::<PyWeight>()?;
+    module.add_class::<weight::Staged>()?;
+    module.add_class::<memory::PyPacking>()?;
     module.add_class::<plan::PyPlan>()?;
     module.add_function(wrap_pyfunction!(linear::linear, module)?)?;
+    module.add_function(wrap_pyfunction!(linear::joined_linear, module)?)?;
     module.add_function(wrap_pyfunction!(linear::is_gated, module)?)?;
     module.add_function(wrap_pyfunction!(call::explain, module)?)?;
     module.add_function(wrap_pyfunction!(convert::cast, module)?)?;
@@ -96,6 +104,9 @@ fn _core(module: &Bound<'_, PyModule>) -> PyResult<()> {
     module.add_function(wrap_pyfunction!(reduce::reduce_min, module)?)?;
     module.add_function(wrap_pyfunction!(reduce::reduce_absmax, module)?)?;
     module.add_function(wrap_pyfunction!(weight::quantize, module)?)?;
+    module.add_function(wrap_pyfunction!(weight::quantize_for, module)?)?;
+    module.add_function(wrap_pyfunction!(memory::copy_into, module)?)?;
+    module.add_function(wrap_pyfunction!(memory::ask_for_huge_pages, module)?)?;
     module.add_function(wrap_pyfunction!(weight::save_weight, module)?)?;
     module.add_function(wrap_pyfunction!(weight::restore_weight, module)?)?;
     module.add_function(wrap_pyfunction!(load_tuning, module)?)?;

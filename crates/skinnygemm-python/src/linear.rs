@@ -8,8 +8,8 @@ use crate::array::Array;
 use crate::call::{Call, Optional, finish};
 use crate::errors::Argument;
 use crate::format;
+use crate::operand::{self, Operand};
 use crate::scale::ScaleArgument;
-use crate::weight::PyWeight;
 
 /// Whether an activation halves N.
 #[pyfunction]
@@ -58,10 +58,7 @@ pub fn linear<'py>(
     kernel: Optional<'_, 'py>,
 ) -> PyResult<Bound<'py, PyAny>> {
     let call = Call::new("linear", x, out, strict, kernel)?;
-    let owned = weight.cast::<PyWeight>().ok();
-    let borrowed = owned.is_none().then(|| Array::new(call.argument("weight"), weight)).transpose()?;
-    let weight: Option<WeightRef<'_>> = owned.map(|weight| (&weight.get().0).into());
-    let weight = weight.or_else(|| Some(borrowed.as_ref()?.view().into())).expect("it is one or the other");
+    let operand = Operand::new(call.argument("weight"), weight)?;
     let bias = bias.map(|bias| Array::new(call.argument("bias"), bias)).transpose()?;
     let residual = residual.map(|residual| Array::new(call.argument("residual"), residual)).transpose()?;
     let named = call.argument("activation");
@@ -73,7 +70,7 @@ pub fn linear<'py>(
     let [x_scale, weight_scale, out_scale] = scales.each_ref().map(Option::as_ref);
 
     let builder = Linear::input(call.x.view())
-        .weight(weight)
+        .weight(operand.for_a_call(&call.x)?)
         .with(bias.as_ref().map(Array::view), Linear::bias)
         .with(activation, Linear::activation)
         .with(residual.as_ref().map(Array::view), Linear::residual)
@@ -88,5 +85,39 @@ pub fn linear<'py>(
             Linear::quantize_x,
         );
     let [a, b, c] = [x_scale, weight_scale, out_scale].map(|scale| scale.and_then(ScaleArgument::array));
-    finish!(call, builder, &[borrowed.as_ref(), bias.as_ref(), residual.as_ref(), a, b, c])
+    let [a, b, c, d, e] = [bias.as_ref(), residual.as_ref(), a, b, c].map(|array| array.and_then(Array::tensor));
+    finish!(call, builder, &[operand.tensor(), a, b, c, d, e])
+}
+
+/// ``linear`` with the rows of ``weights`` as one weight, and ``biases``, one for each or none, as one bias.
+///
+/// Gives None unless both lie in memory one after the other, as nothing is copied.
+#[pyfunction]
+pub fn joined_linear<'py>(
+    x: &Bound<'py, PyAny>,
+    weights: Vec<Bound<'py, PyAny>>,
+    biases: Vec<Bound<'py, PyAny>>,
+    activation: Option<&str>,
+    batch_invariant: bool,
+) -> PyResult<Option<Bound<'py, PyAny>>> {
+    let call = Call::new("linear", x, None, false, None)?;
+    let operands = weights.iter().map(|it| Operand::new(call.argument("weight"), it)).collect::<PyResult<Vec<_>>>()?;
+    let biases = biases.iter().map(|it| Array::new(call.argument("bias"), it)).collect::<PyResult<Vec<_>>>()?;
+    let (owned, borrowed) =
+        (operand::adjoined_weights(&operands), operand::adjoined_arrays(operands.iter().map(Operand::array)));
+    let Some(weight) = owned.as_ref().map(WeightRef::from).or(borrowed.map(WeightRef::from)) else { return Ok(None) };
+    let bias = operand::adjoined_arrays(biases.iter().map(Some));
+    if bias.is_none() && !biases.is_empty() {
+        return Ok(None);
+    }
+    // They share their memory, so what is noted for one holds for all.
+    operands[0].for_a_call(&call.x)?;
+    let activation = activation.map(|name| call.argument("activation").parse(x.py(), name)).transpose()?;
+    let builder = Linear::input(call.x.view())
+        .weight(weight)
+        .with(bias, Linear::bias)
+        .with(activation, Linear::activation)
+        .batch_invariant(batch_invariant);
+    let tensors: Vec<_> = operands.iter().map(Operand::tensor).chain(biases.iter().map(Array::tensor)).collect();
+    finish!(call, builder, &tensors).map(Some)
 }

@@ -1,5 +1,7 @@
 //! PyTorch, through its Python attributes, so that one wheel serves every version. It is never imported from here.
 
+use std::ops::Range;
+
 use pyo3::exceptions::PyTypeError;
 use pyo3::intern;
 use pyo3::prelude::*;
@@ -9,6 +11,7 @@ use skinnygemm::{Allocator, DType, Device, Error, ErrorKind, Scratch, Stream, Vi
 use smallvec::SmallVec;
 
 use crate::errors::{Argument, OrRaise};
+use crate::tracers::Tracers;
 
 type Sizes = SmallVec<[usize; 4]>;
 
@@ -21,6 +24,8 @@ const DTYPES: [DType; 18] = {
 pub struct Torch {
     module: Py<PyAny>,
     tensor: Py<PyAny>,
+    parameter: Py<PyAny>,
+    pub tracers: Tracers,
     dtypes: Vec<(Py<PyAny>, DType)>,
     /// What it means by "cuda": a build for ROCm calls AMD's GPUs that.
     gpu: fn(usize) -> Device,
@@ -45,6 +50,8 @@ impl Torch {
             }
             Ok(Torch {
                 tensor: find(&["Tensor"])?,
+                parameter: find(&["nn", "Parameter"])?,
+                tracers: Tracers::find(&module)?,
                 dtypes: DTYPES
                     .into_iter()
                     .filter_map(|dtype| Some((find(&[dtype.long_name()]).ok()?, dtype)))
@@ -64,6 +71,22 @@ impl Torch {
 
     pub fn is_tensor(&self, value: &Bound<'_, PyAny>) -> PyResult<bool> {
         value.is_instance(self.tensor.bind(value.py()))
+    }
+
+    /// Whether it is a tensor or a parameter, and no subclass of those.
+    pub fn is_plain(&self, value: &Bound<'_, PyAny>) -> bool {
+        let class = value.get_type_ptr().cast();
+        class == self.tensor.as_ptr() || class == self.parameter.as_ptr()
+    }
+
+    /// A tensor can outlive its memory: FSDP resizes a storage to nothing, and a subclass may only stand for other tensors.
+    /// `span` is the addresses of its elements.
+    fn has_memory(tensor: &Bound<'_, PyAny>, span: Range<usize>) -> PyResult<bool> {
+        let py = tensor.py();
+        let storage = tensor.call_method0(intern!(py, "untyped_storage"))?;
+        let start: usize = storage.call_method0(intern!(py, "data_ptr"))?.extract()?;
+        let bytes: usize = storage.call_method0(intern!(py, "nbytes"))?.extract()?;
+        Ok(start != 0 && start <= span.start && span.end - start <= bytes)
     }
 
     /// The view is valid while `tensor` lives and is not resized.
@@ -104,9 +127,17 @@ impl Torch {
         })?;
         let strides: SmallVec<[isize; 4]> =
             strides.iter().map(|&stride| (stride as isize).saturating_mul(dtype.size() as isize)).collect();
-        // SAFETY: torch vouches for the memory of a tensor, and the caller keeps the tensor.
-        unsafe { View::from_raw(address, dtype, device, &shape, &strides) }
-            .map_err(|cause| argument.error(py, cause.kind(), format_args!("has no memory of its own: {cause}")))
+        // SAFETY: the view is returned only if it lies in the tensor's storage, and the caller keeps the tensor.
+        let view = unsafe { View::from_raw(address, dtype, device, &shape, &strides) }.ok();
+        let is_there = |view: &View<'_>| {
+            let span = skinnygemm::internal::span(view);
+            span.is_empty() || Self::has_memory(tensor, span).unwrap_or(false)
+        };
+        view.filter(is_there).ok_or_else(|| {
+            let class = tensor.get_type().name().map_or_else(|_| "tensor".into(), |name| name.to_string());
+            let what = format_args!("has no memory of its own: it is a {class} whose storage lacks its elements");
+            argument.error(py, ErrorKind::InvalidArgument, what)
+        })
     }
 
     /// A new tensor on the device of `like`.

@@ -4,20 +4,59 @@ use numpy::prelude::*;
 use numpy::{PyArray1, PyArray2};
 use pyo3::prelude::*;
 use pyo3::types::{PyBytes, PyString, PyTuple};
-use skinnygemm::internal::With;
+use skinnygemm::internal::{self, Placement, With};
 use skinnygemm::{Device, ErrorKind, FromCodes, Weight};
 
 use crate::array::Array;
 use crate::call::Optional;
 use crate::errors::{Argument, OrRaise};
 use crate::format::{self, PyFormat};
+use crate::memory;
 use crate::torch::Torch;
 
-/// An ``[N, K]`` weight, packed once for every batch size. It never changes.
+/// An ``[N, K]`` weight, packed once for every batch size. The library never changes it.
 ///
 /// Make one with ``quantize`` or ``Weight.from_codes``.
 #[pyclass(frozen, name = "Weight", module = "skinnygemm")]
-pub struct PyWeight(pub Weight);
+pub struct PyWeight(Weight);
+
+impl From<Weight> for PyWeight {
+    fn from(weight: Weight) -> Self {
+        Self(weight)
+    }
+}
+
+impl PyWeight {
+    /// The weight, for whatever reads its memory.
+    pub fn checked(&self, py: Python<'_>) -> PyResult<&Weight> {
+        memory::check_lender(py, &self.0).map(|()| &self.0)
+    }
+}
+
+/// In place of a device: the host, for a weight that is packed for that device.
+#[pyclass(frozen, module = "skinnygemm._core")]
+pub struct Staged(Placement);
+
+#[pymethods]
+impl Staged {
+    #[new]
+    fn new(device: &Bound<'_, PyAny>) -> PyResult<Self> {
+        self::device(Argument("to", "device"), device).map(|device| Self(Placement::staged_for(device)))
+    }
+}
+
+/// Takes a device or a [`Staged`].
+pub fn placement(argument: Argument, value: &Bound<'_, PyAny>) -> PyResult<Placement> {
+    value.cast::<Staged>().map_or_else(|_| device(argument, value).map(Placement::from), |staged| Ok(staged.get().0))
+}
+
+/// As ``quantize``, for another place than the array's.
+#[pyfunction]
+pub fn quantize_for(array: &Bound<'_, PyAny>, format: &PyFormat, place: &Staged) -> PyResult<PyWeight> {
+    let (py, array) = (array.py(), Array::new(Argument("quantize", "array"), array)?);
+    let view = array.view();
+    py.detach(|| internal::quantize_for(&view, format.0, place.0)).map(PyWeight).or_raise(py)
+}
 
 /// Round a float ``[N, K]`` array to ``format``, such as "int4-g128", on the array's device.
 ///
@@ -50,7 +89,8 @@ pub fn device(argument: Argument, value: &Bound<'_, PyAny>) -> PyResult<Device> 
 /// As ``Weight.to_bytes``, as an array and without its copy.
 #[pyfunction]
 pub fn save_weight<'py>(py: Python<'py>, weight: &PyWeight) -> PyResult<Bound<'py, PyArray1<u8>>> {
-    Ok(PyArray1::from_vec(py, py.detach(|| weight.0.to_bytes()).or_raise(py)?))
+    let weight = weight.checked(py)?;
+    Ok(PyArray1::from_vec(py, py.detach(|| weight.to_bytes()).or_raise(py)?))
 }
 
 /// Pickles name this function, so it stays. Where their device is missing, the weight goes to the CPU.
@@ -138,8 +178,27 @@ impl PyWeight {
 
     /// The same weight on ``device``, a name or a ``torch.device``. On its own device it is not copied.
     fn to(&self, device: &Bound<'_, PyAny>) -> PyResult<Self> {
-        let (py, device) = (device.py(), self::device(Argument("to", "device"), device)?);
-        py.detach(|| self.0.to_device(device)).map(Self).or_raise(py)
+        let (py, place) = (device.py(), placement(Argument("to", "device"), device)?);
+        let weight = self.checked(py)?;
+        py.detach(|| internal::placed(weight, place)).map(Self).or_raise(py)
+    }
+
+    /// The bytes that ``pack_into`` needs on ``device``.
+    fn nbytes_on(&self, device: &Bound<'_, PyAny>) -> PyResult<usize> {
+        self.0.nbytes_on(self::device(Argument("nbytes_on", "device"), device)?).or_raise(device.py())
+    }
+
+    /// The same weight in ``memory``, a contiguous uint8 vector of NumPy or PyTorch, packed for the device of that.
+    ///
+    /// The result keeps ``memory`` alive and reads it in every call, so do not write to it.
+    fn pack_into(&self, memory: &Bound<'_, PyAny>) -> PyResult<Self> {
+        memory::pack_into(self.checked(memory.py())?, memory).map(Self)
+    }
+
+    /// What its bytes mean.
+    #[getter]
+    fn _packing(&self) -> memory::PyPacking {
+        memory::PyPacking(internal::packing_of(&self.0))
     }
 
     /// A copy of ``length`` rows (``dim`` 0) or columns (``dim`` 1) from ``start`` on, with exactly the same values.
@@ -161,7 +220,8 @@ impl PyWeight {
         let dim = index("dim", dim, 2)?;
         let (start, length) =
             (index("start", start, self.0.shape()[dim % 2])?, Argument("narrow", "length").size(length)?);
-        py.detach(|| self.0.narrow(dim, start, length)).map(Self).or_raise(py)
+        let weight = self.checked(py)?;
+        py.detach(|| weight.narrow(dim, start, length)).map(Self).or_raise(py)
     }
 
     /// The rows of ``weights``, one after the other, with exactly the same values.
@@ -174,16 +234,18 @@ impl PyWeight {
             weights.try_iter().map_err(|_| Argument("concat", "weights").wrong_type(weights, "a list of Weights"))?
         {
             let item = item?;
+            let item = if item.hasattr("_as_weight")? { item.call_method0("_as_weight")? } else { item };
             let weight =
                 item.cast::<Self>().map_err(|_| Argument("concat", "an item").wrong_type(&item, "a Weight"))?;
-            all.push(weight.get().0.clone());
+            all.push(weight.get().checked(py)?.clone());
         }
         py.detach(|| Weight::concat(&all)).map(Self).or_raise(py)
     }
 
     /// The weight in a versioned layout that is the same for every device, and that every later release reads.
     fn to_bytes<'py>(&self, py: Python<'py>) -> PyResult<Bound<'py, PyBytes>> {
-        Ok(PyBytes::new(py, &py.detach(|| self.0.to_bytes()).or_raise(py)?))
+        let weight = self.checked(py)?;
+        Ok(PyBytes::new(py, &py.detach(|| weight.to_bytes()).or_raise(py)?))
     }
 
     /// Read what ``to_bytes`` wrote, from bytes or a contiguous uint8 array on the CPU, and pack it for ``device``.
@@ -191,7 +253,7 @@ impl PyWeight {
     #[pyo3(signature = (data, device=None))]
     fn from_bytes(data: &Bound<'_, PyAny>, device: Optional<'_, '_>) -> PyResult<Self> {
         let py = data.py();
-        let device = device.map_or(Ok(Device::Cpu), |it| self::device(Argument("from_bytes", "device"), it))?;
+        let place = device.map_or(Ok(Device::Cpu.into()), |it| placement(Argument("from_bytes", "device"), it))?;
         let array = match data.hasattr("numpy")? {
             true => data.call_method0("numpy"),
             false if data.hasattr("dtype")? => Ok(data.clone()),
@@ -202,7 +264,7 @@ impl PyWeight {
         let array = array.ok().and_then(|it| it.cast::<PyArray1<u8>>().ok()?.try_readonly().ok()).ok_or_else(wrong)?;
         let bytes = array.as_slice().map_err(|_| wrong())?;
         py.detach(|| {
-            Weight::from_bytes(bytes, device)
+            internal::from_bytes_for(bytes, place)
                 .map_err(|it| skinnygemm::Error::new(it.kind(), format!("from_bytes: {it}")))
         })
         .map(Self)
@@ -224,7 +286,8 @@ impl PyWeight {
 
     /// The values as a NumPy f32 array of shape ``[N, K]``.
     fn dequantize<'py>(&self, py: Python<'py>) -> PyResult<Bound<'py, PyArray2<f32>>> {
-        PyArray1::from_vec(py, py.detach(|| self.0.dequantize()).or_raise(py)?).reshape(self.0.shape())
+        let weight = self.checked(py)?;
+        PyArray1::from_vec(py, py.detach(|| weight.dequantize()).or_raise(py)?).reshape(self.0.shape())
     }
 
     fn __repr__(&self, py: Python<'_>) -> String {

@@ -1,4 +1,4 @@
-"""The methods of layers whose weight stays a tensor, and the call that all methods make."""
+"""The methods of layers whose weight stays a tensor, and what all methods share."""
 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -30,16 +30,12 @@ class Call:
         super().__init__()
         self.announce, self.batch_invariant = announce, bool(envs.VLLM_BATCH_INVARIANT)
 
-    def operand(self, layer: Any) -> tuple[torch.Tensor, int]:
-        """The operator's weight, and its rows."""
-        return layer.weight, layer.weight.shape[0]
-
     def process_weights_after_loading(self, layer: Any) -> None:
         self.announce()
 
     def apply(self, layer: Any, x: torch.Tensor, bias: torch.Tensor | None = None) -> torch.Tensor:
-        weight, rows = self.operand(layer)
-        result: torch.Tensor = _operator.linear(x, weight, bias, None, rows, None, self.batch_invariant)
+        biases = [] if bias is None else [bias]
+        result: torch.Tensor = _operator.linear(x, [layer.weight], "", biases, None, None, self.batch_invariant, None)
         return result
 
 

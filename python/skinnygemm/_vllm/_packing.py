@@ -19,8 +19,8 @@ from skinnygemm import _core
 from skinnygemm._errors import ArgumentError, CheckpointError
 from skinnygemm._vllm._dialects import Dialect
 from skinnygemm._vllm._methods import Call, SkinnygemmDenseMethod, SkinnygemmTableMethod, blaming
+from skinnygemm._vllm._operator import linear_by_buffer, packed_buffer
 from skinnygemm._vllm._shards import Share
-from skinnygemm.torch._packed import PackedWeight, with_room
 
 _Tensors = Iterable[tuple[str, torch.Tensor]]
 
@@ -129,12 +129,13 @@ class SkinnygemmPackedMethod(Call, LinearMethodBase):
                 raise CheckpointError(
                     "no weight came for it: the checkpoint has none, or the model fills it in a way of its own"
                 )
-            weight, device = self.share.joined(), self.stand_in.device
-            layer.skinnygemm = PackedWeight(with_room(lambda: weight.to(device)))
+            buffer = packed_buffer(self.share.joined(), self.stand_in.device)
+        layer.register_buffer("skinnygemm", buffer, persistent=False)
         # Code that reads a layer's weight for itself must fail, and code that asks for its device must not.
         layer.weight = self._catcher(layer, "weight", 0, self.stand_in.new_empty(0))
         self.is_done = True
         self.announce()
 
-    def operand(self, layer: Any) -> tuple[torch.Tensor, int]:
-        return layer.skinnygemm.anchor, self.share.shape[0]
+    def apply(self, layer: Any, x: torch.Tensor, bias: torch.Tensor | None = None) -> torch.Tensor:
+        result: torch.Tensor = linear_by_buffer(x, layer.skinnygemm, self.share.shape[0], bias, self.batch_invariant)
+        return result

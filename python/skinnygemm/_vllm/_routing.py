@@ -16,7 +16,7 @@ from skinnygemm._vllm._dialects import Dialect
 from skinnygemm._vllm._methods import SkinnygemmDenseMethod, SkinnygemmTableMethod
 from skinnygemm._vllm._options import read_options
 from skinnygemm._vllm._packing import SkinnygemmPackedMethod
-from skinnygemm.torch._patch import _matches
+from skinnygemm.torch._choice import matches
 
 _IN_PLACE = ("dummy", "ipc_cache", "runai_streamer_sharded", "sharded_state")
 
@@ -45,7 +45,7 @@ class Router:
         self.theirs: Counter[str] = Counter()
 
     def _linear(self, layer: Any, prefix: str) -> Any:
-        skips = {pattern for pattern in self.options.skip if _matches(prefix, pattern)}
+        skips = {pattern for pattern in self.options.skip if matches(prefix, pattern)}
         self.unmatched -= skips
         # vLLM zeroes the padding of a merged layer in its tensor.
         stays = any([skips, isinstance(layer, ParallelLMHead), getattr(layer, "padding_size", 0)])

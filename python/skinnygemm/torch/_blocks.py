@@ -4,6 +4,7 @@ import ast
 import functools
 import inspect
 import textwrap
+from typing import Any
 
 QKV = ("q_proj", "k_proj", "v_proj")
 GATE_UP = ("gate_proj", "up_proj")
@@ -23,10 +24,10 @@ return hidden_states
 
 
 @functools.cache
-def _forward(kind: type) -> tuple[list[str], list[ast.stmt]]:
+def _source(forward: Any) -> tuple[list[str], list[ast.stmt]]:
     """The parameters after ``self``, and the statements after the docstring. Both are empty without the source."""
     try:
-        function = ast.parse(textwrap.dedent(inspect.getsource(kind.forward))).body[0]  # type: ignore[attr-defined]
+        function = ast.parse(textwrap.dedent(inspect.getsource(forward))).body[0]
     except (OSError, TypeError, SyntaxError):
         return [], []
     if not isinstance(function, ast.FunctionDef):
@@ -34,24 +35,24 @@ def _forward(kind: type) -> tuple[list[str], list[ast.stmt]]:
     return [it.arg for it in function.args.args[1:]], function.body[ast.get_docstring(function) is not None :]
 
 
-def parameters(kind: type) -> list[str]:
-    return _forward(kind)[0]
+def parameters(forward: Any) -> list[str]:
+    return _source(forward)[0]
 
 
 def _is(body: list[ast.stmt], text: str) -> bool:
     return [ast.dump(it) for it in body] == [ast.dump(it) for it in ast.parse(text).body]
 
 
-def is_gated_mlp(kind: type) -> bool:
-    names, body = _forward(kind)
+def is_gated_mlp(forward: Any) -> bool:
+    names, body = _source(forward)
     value = _MLP.format(x=names[0]) if len(names) == 1 else "None"
     return len(names) == 1 and (_is(body, f"return {value}") or _is(body, f"down_proj = {value}\nreturn down_proj"))
 
 
-def only_projects(kind: type) -> bool:
+def only_projects(forward: Any) -> bool:
     """Whether an attention uses its input for nothing but its leading dimensions and its projections, and those for
     nothing else."""
-    names, body = _forward(kind)
+    names, body = _source(forward)
     nodes = [node for statement in body for node in ast.walk(statement)]
     projections = [f"self.{name}(hidden_states)" for name in QKV]
     calls = [ast.unparse(it) for it in nodes if isinstance(it, ast.Call | ast.Subscript)]
@@ -64,9 +65,9 @@ def only_projects(kind: type) -> bool:
     )
 
 
-def is_decoder_layer(kind: type) -> bool:
+def is_decoder_layer(forward: Any) -> bool:
     """Whether it is Llama's, and hands each of its arguments on to its attention."""
-    names, body = _forward(kind)
+    names, body = _source(forward)
     calls = [node for it in body for node in ast.walk(it) if isinstance(node, ast.Call)]
     given = [it.arg for call in calls if ast.unparse(call.func) == "self.self_attn" for it in call.keywords if it.arg]
     arguments = ", ".join([*(f"{name}={name}" for name in given), "**kwargs"])

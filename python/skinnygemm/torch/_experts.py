@@ -68,4 +68,6 @@ def install(experts: torch.nn.Module, name: str, layers: list[Linear]) -> None:
     """Put ``layers`` in place of the parameter ``name``."""
     delattr(experts, name)
     setattr(experts, name, torch.nn.ModuleList(layers))
+    # Or transformers would fill it with random values, as it does a parameter that was not loaded.
+    getattr(experts, name)._is_hf_initialized = True
     experts.forward = functools.partial(_forward, experts)

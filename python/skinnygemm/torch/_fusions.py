@@ -1,4 +1,8 @@
-"""Gives Llama-style blocks fewer calls. Each keeps its class and its hooks, and gets another ``forward``."""
+"""Gives Llama-style blocks fewer calls. Each keeps its class, its children and its hooks, and gets another ``forward``.
+
+That checks at every call that nothing which it would pass over has been replaced or hooked. Otherwise the block's
+own runs.
+"""
 
 from collections import Counter
 from functools import partial
@@ -6,10 +10,10 @@ from typing import Any
 
 import torch
 
-from skinnygemm._errors import Error, OutOfMemoryError
-from skinnygemm.torch import _blocks, _joints
-from skinnygemm.torch._linear import Linear
-from skinnygemm.torch._packed import PackedWeight
+from skinnygemm.torch import _blocks, _joint
+from skinnygemm.torch._contents import CannotJoinError
+from skinnygemm.torch._joint import Joint, is_untouched, is_watched
+from skinnygemm.torch._linear import Linear, Projections, is_quantized
 
 # By the name of the class, in PyTorch or transformers.
 _GATES = {
@@ -20,34 +24,19 @@ _GATES = {
     "NewGELUActivation": "geglu_tanh",
     "PytorchGELUTanh": "geglu_tanh",
 }
-# A quantized gate that ends within a strip of rows would get the generic kernel.
-_STRIP_ROWS = 16
+JOINTS = {"qkv_proj": _blocks.QKV, "gate_up_proj": _blocks.GATE_UP}
 
 
-def _attention(module: Any, hidden_states: torch.Tensor, *args: Any, **kwargs: Any) -> Any:
+def _class_is_unchanged(module: Any) -> bool:
+    return getattr(module, "_fused_forward", type(module).forward) is type(module).forward
+
+
+def _attention(module: Any, hidden_states: Any, *args: Any, **kwargs: Any) -> Any:
     """Its projections then only take their columns."""
-    return type(module).forward(module, module.qkv_proj(hidden_states), *args, **kwargs)
-
-
-def _mlp(module: Any, activation: str, x: torch.Tensor, residual: torch.Tensor | None = None) -> Any:
-    inner = module.gate_up_proj(x, activation=activation)
-    return module.down_proj(inner) if residual is None else module.down_proj(inner, residual=residual)
-
-
-def _layer(module: Any, names: list[str], hidden_states: torch.Tensor, *args: Any, **kwargs: Any) -> Any:
-    kwargs.update({names[i]: value for i, value in enumerate(args)})
-    attended, _ = module.self_attn(hidden_states=module.input_layernorm(hidden_states), **kwargs)
-    hidden_states = hidden_states + attended
-    normed = module.post_attention_layernorm(hidden_states)
-    # A hook must see the output of the MLP alone, and a wider residual must stay as wide.
-    may_differ = hidden_states.dtype != normed.dtype or torch.is_autocast_enabled(normed.device.type)
-    if may_differ or _has_hooks(module.mlp, module.mlp.down_proj):
-        return hidden_states + module.mlp(normed)
-    return module.mlp(normed, hidden_states)
-
-
-def _has_hooks(*modules: Any) -> bool:
-    return any(len(it._forward_hooks) + len(it._forward_pre_hooks) > 0 for it in modules)
+    operands = module.qkv_proj.operands()
+    if operands is not None and _class_is_unchanged(module):
+        hidden_states = Projections(module.qkv_proj(hidden_states, operands=operands), *operands[:2])
+    return type(module).forward(module, hidden_states, *args, **kwargs)
 
 
 def _gate(function: Any) -> str | None:
@@ -57,61 +46,122 @@ def _gate(function: Any) -> str | None:
     return _GATES.get(kind.__name__) if kind.__module__.startswith(("torch.", "transformers.")) else None
 
 
-def _obstacle(module: Any, names: tuple[str, ...], users: Counter[int]) -> str | None:
-    layers = [getattr(module, name) for name in names]
-    if "forward" in vars(module):
-        return "its forward has been replaced"
-    if not (_blocks.only_projects if names == _blocks.QKV else _blocks.is_gated_mlp)(type(module)):
-        return f"the forward of a {type(module).__name__} is not Llama's"
-    if reason := _joints.obstacle(layers):
+def _gated(module: Any, x: Any) -> Any:
+    """The input of an MLP's down projection from one call, or None if the MLP has been edited."""
+    operands, activation = module.gate_up_proj.operands(), _gate(module.act_fn)
+    if operands is None or activation is None or not is_untouched(module.act_fn) or not _class_is_unchanged(module):
+        return None
+    gate, up = operands.weights
+    return module.gate_up_proj(x, activation=activation, operands=operands) if gate.shape == up.shape else None
+
+
+def _mlp(module: Any, *args: Any, **kwargs: Any) -> Any:
+    inner = _gated(module, args[0]) if len(args) == 1 and not kwargs else None
+    return type(module).forward(module, *args, **kwargs) if inner is None else module.down_proj(inner)
+
+
+def _takes_residual(mlp: Any) -> bool:
+    """A hook must see the output of the MLP alone."""
+    forward = getattr(mlp, "forward", None)
+    if not isinstance(forward, partial) or forward.func is not _mlp or is_watched(mlp):
+        return False
+    return type(mlp.down_proj) is Linear and is_untouched(mlp.down_proj)
+
+
+def _layer(module: Any, names: list[str], hidden_states: torch.Tensor, *args: Any, **kwargs: Any) -> Any:
+    """Pickles name this function, so it keeps its place and its parameters."""
+    if not _class_is_unchanged(module):
+        return type(module).forward(module, hidden_states, *args, **kwargs)
+    kwargs.update({names[i]: value for i, value in enumerate(args)})
+    attended, _ = module.self_attn(hidden_states=module.input_layernorm(hidden_states), **kwargs)
+    hidden_states = hidden_states + attended
+    normed, mlp = module.post_attention_layernorm(hidden_states), module.mlp
+    # A wider residual must stay as wide.
+    is_plain = hidden_states.dtype == normed.dtype and not torch._C._is_any_autocast_enabled()
+    inner = _gated(mlp, normed) if is_plain and _takes_residual(mlp) else None
+    return hidden_states + mlp(normed) if inner is None else mlp.down_proj(inner, residual=hidden_states)
+
+
+def _apply(module: Any, joint: str, *args: Any, **kwargs: Any) -> Any:
+    """``to`` and its like move each weight to new memory of its own."""
+    were_joined = getattr(module, joint).are_joined()
+    result = type(module)._apply(module, *args, **kwargs)
+    if were_joined:
+        _joint.join_again(getattr(module, joint).layers())
+    return result
+
+
+def _after_loading(joint: str, module: Any, _: Any) -> None:
+    """Packed weights have moved if they took another format."""
+    layers = getattr(module, joint).layers()
+    if all(is_quantized(getattr(it, "weight", None)) for it in layers):
+        _joint.join_again(layers)
+
+
+def install(module: Any, joint: str) -> None:
+    """Make a block use a joint. Its layers need not lie together."""
+    vars(module)[joint] = Joint(module, JOINTS[joint])
+    module.forward = partial(_attention if joint == "qkv_proj" else _mlp, module)
+    module._fused_forward, module._apply = type(module).forward, partial(_apply, module, joint)
+    module.register_load_state_dict_post_hook(partial(_after_loading, joint))
+
+
+def _obstacle(module: Any, joint: str, users: Counter[int]) -> str | None:
+    layers, is_mlp = [getattr(module, name) for name in JOINTS[joint]], joint == "gate_up_proj"
+    if joint not in vars(module):
+        if "forward" in vars(module):
+            return "its forward has been replaced"
+        if hasattr(module, joint) or not (_blocks.is_gated_mlp if is_mlp else _blocks.only_projects)(
+            type(module).forward
+        ):
+            return f"the forward of a {type(module).__name__} is not Llama's"
+    # The block is fused again once its adapters are taken out.
+    layers = [getattr(it, "base_layer", it) for it in layers]
+    if reason := _joint.obstacle(layers):
         return reason
-    if any(users[id(it.skinnygemm or it.weight)] > 1 for it in layers):
+    if any(users[id(it.weight)] > 1 for it in layers):
         return "a projection shares its weight"
-    if _has_hooks(*layers, *([] if names == _blocks.QKV else [module.act_fn])):
-        return "a part of it has hooks"
-    if names == _blocks.GATE_UP and _gate(module.act_fn) is None:
+    if is_mlp and _gate(module.act_fn) is None:
         return f"no gated activation has a {type(module.act_fn).__name__}"
-    if names == _blocks.GATE_UP and layers[0].skinnygemm is not None and layers[0].out_features % _STRIP_ROWS:
-        return f"its gate has {layers[0].out_features} rows, which is not a multiple of {_STRIP_ROWS}"
-    return None
+    return None if all(map(is_untouched, [*layers, module.act_fn] if is_mlp else layers)) else "a part of it has hooks"
 
 
-def _fuse(module: Any, names: tuple[str, ...]) -> str:
-    if names == _blocks.QKV:
-        _joints.join(module, "qkv_proj", names)
-        module.forward = partial(_attention, module)
-        return "q, k and v"
-    activation = _gate(module.act_fn)
-    assert activation is not None
-    _joints.join(module, "gate_up_proj", names)
-    module.forward = partial(_mlp, module, activation)
-    return activation
+def _fuse(module: Any, joint: str, users: Counter[int]) -> str:
+    if reason := _obstacle(module, joint, users):
+        raise CannotJoinError(reason)
+    layers = [getattr(module, name) for name in JOINTS[joint]]
+    _joint.join([getattr(it, "base_layer", it) for it in layers])
+    if joint not in vars(module):
+        install(module, joint)
+    if any(type(it) is not Linear for it in layers):
+        raise CannotJoinError("a projection has an adapter")
+    return "q, k and v" if joint == "qkv_proj" else str(_gate(module.act_fn))
 
 
-def fuse(model: torch.nn.Module) -> tuple[dict[str, str], dict[str, str]]:
-    """Returns what was fused in each block, and why each other block with such projections was not."""
+def fuse(model: torch.nn.Module, only_again: bool = False) -> tuple[dict[str, str], dict[str, str]]:
+    """Returns what was fused in each block, and why each other block with such projections was not.
+
+    With ``only_again``, it sees just to the blocks that are fused already, whose layers may be new.
+    """
     fused, unfused = {}, {}
     users = Counter(id(it) for _, it in model.named_parameters(remove_duplicate=False))
-    users.update(id(it) for _, it in model.named_modules(remove_duplicate=False))
-    # Without the layers, so that old weights can go as soon as their block is fused.
-    blocks: dict[str, Any] = {
-        name: it for name, it in model.named_modules() if not isinstance(it, Linear | PackedWeight)
-    }
+    blocks: dict[str, Any] = dict(model.named_modules())
     for name, module in blocks.items():
-        for names in (_blocks.QKV, _blocks.GATE_UP):
-            if all(it in module._modules for it in names) and not isinstance(module._modules[names[0]], _joints.Share):
+        for joint, names in JOINTS.items():
+            if all(it in module._modules for it in names) and (joint in vars(module) or not only_again):
                 try:
-                    if reason := _obstacle(module, names, users):
-                        unfused[name] = reason
-                    else:
-                        fused[name] = _fuse(module, names)
-                except OutOfMemoryError:
-                    raise
-                except Error as error:
+                    fused[name] = _fuse(module, joint, users)
+                except CannotJoinError as error:
                     unfused[name] = str(error)
-    for name, module in blocks.items():
-        has_fused_mlp = f"{name}.mlp".removeprefix(".") in fused and type(getattr(module.mlp, "down_proj", 0)) is Linear
-        if has_fused_mlp and "forward" not in vars(module) and _blocks.is_decoder_layer(type(module)):
-            module.forward = partial(_layer, module, _blocks.parameters(type(module))[1:])
+    for name, module in () if only_again else blocks.items():
+        has_fused_mlp = "gate_up_proj" in getattr(module._modules.get("mlp"), "__dict__", ())
+        if (
+            has_fused_mlp
+            and "forward" not in vars(module)
+            and _blocks.is_decoder_layer(forward := type(module).forward)
+        ):
+            module.forward, module._fused_forward = partial(_layer, module, _blocks.parameters(forward)[1:]), forward
+        is_ours = getattr(module.forward, "func", None) is _layer
+        if is_ours and f"{name}.mlp".removeprefix(".") in fused and _takes_residual(module.mlp):
             fused[name] = "the residual of the MLP"
     return fused, unfused

@@ -1,15 +1,15 @@
 """The module."""
 
+from collections.abc import Callable
 from typing import Any
 
 import torch
+from torch.utils import _python_dispatch
 
 from skinnygemm import _core
 from skinnygemm._errors import ArgumentError, ArgumentTypeError
-from skinnygemm.torch import _operator
-from skinnygemm.torch._packed import PackedWeight, with_room
-
-FLOATS = (torch.float32, torch.float16, torch.bfloat16)
+from skinnygemm.torch import _adapters, _offload, _operator, _state
+from skinnygemm.torch._tensor import FLOATS, PackedTensor, around, quantized
 
 
 def is_conv1d(module: torch.nn.Module) -> bool:
@@ -23,6 +23,13 @@ def is_plain_linear(module: torch.nn.Module) -> bool:
     return type(module) is torch.nn.Linear or is_falcon or is_conv1d(module)
 
 
+def is_transposed(module: torch.nn.Module) -> bool:
+    """Whether its weight is ``[K, N]``."""
+    if isinstance(module, Linear):
+        return module.transposed
+    return is_conv1d(module) and not isinstance(module.weight, PackedTensor)
+
+
 def _parameter(name: str, tensor: Any, rank: int) -> torch.nn.Parameter:
     if not isinstance(tensor, torch.Tensor):
         hint = "a Weight or a tensor, as in Linear(weight, bias)" if name == "weight" else "a tensor or None"
@@ -34,76 +41,108 @@ def _parameter(name: str, tensor: Any, rank: int) -> torch.nn.Parameter:
     return tensor if isinstance(tensor, torch.nn.Parameter) else torch.nn.Parameter(tensor, requires_grad=False)
 
 
-class Linear(torch.nn.Module):
+def autocast(x: Any, weights: list[Any]) -> tuple[Any, list[Any]]:
+    """The operands in the type that autocast asks for. A packed weight serves every type."""
+    if not isinstance(x, torch.Tensor) or not torch.is_autocast_enabled(kind := "cuda" if x.is_cuda else "cpu"):
+        return x, weights
+    dtype = torch.get_autocast_dtype(kind)
+    return x.to(dtype), [it if isinstance(it, PackedTensor) else it.to(dtype) for it in weights]
+
+
+def needs_operator(weight: torch.Tensor) -> bool:
+    """Whether a call must go through PyTorch's dispatcher, which takes several times as long as a direct one."""
+    return torch.compiler.is_compiling() or _python_dispatch._is_in_torch_dispatch_mode or weight.is_meta
+
+
+class Projections:
+    """What a fused attention gets in place of its input: the results of its layers, side by side."""
+
+    def __init__(self, results: torch.Tensor, layers: list[Any], weights: list[Any]) -> None:
+        self.results, self.layers, self.weights, self.shape = results, layers, weights, results.shape
+
+    def of(self, layer: "Linear") -> torch.Tensor:
+        start = 0
+        for own, weight in zip(self.layers, self.weights):  # noqa: B905
+            rows = weight.shape[0]
+            if own is layer:
+                break
+            start += rows
+        return self.results.narrow(-1, start, rows)
+
+
+class Linear(torch.nn.Linear):
     """``y = x · Wᵀ + bias``, for inference.
 
-    ``weight`` is a ``Weight``, or an ``[N, K]`` tensor that stays a parameter and is read in place. With
-    ``transposed`` the tensor is ``[K, N]``, as in GPT-2's ``Conv1D``. It keeps that shape, but gets other strides.
-    ``batch_invariant`` is passed to every call.
+    ``weight`` is an ``[N, K]`` tensor, which stays a parameter and is read in place, or a ``Weight``, which is copied
+    into a ``PackedTensor``. With ``transposed`` the tensor is ``[K, N]``, as in GPT-2's ``Conv1D``. It keeps that
+    shape, but gets other strides. ``batch_invariant`` is passed to every call.
     """
 
     __module__ = "skinnygemm.torch"
-    bias: torch.nn.Parameter | None
-    skinnygemm: PackedWeight | None
     batch_invariant = False
 
     def __init__(
         self,
-        weight: _core.Weight | PackedWeight | torch.Tensor,
+        weight: _core.Weight | torch.Tensor,
         bias: torch.Tensor | None = None,
         *,
         transposed: bool = False,
         batch_invariant: bool = False,
     ) -> None:
-        super().__init__()
+        torch.nn.Module.__init__(self)
+        if not isinstance(weight, _core.Weight):
+            weight = _parameter("weight", weight, 2)
+        bias = None if bias is None else _parameter("bias", bias, 1)
+        if transposed and isinstance(weight, _core.Weight | PackedTensor):
+            raise ArgumentError("Linear: transposed is for a plain tensor; a packed weight is always [N, K]")
         if isinstance(weight, _core.Weight):
-            weight = PackedWeight(weight)
-        if isinstance(weight, PackedWeight):
-            if transposed:
-                raise ArgumentError("Linear: transposed is for a tensor; a Weight is always [N, K]")
-            self.skinnygemm, device = weight, weight.anchor.device
-            self.out_features, self.in_features = weight.weight.shape
-        else:
-            self._parameters["weight"] = weight = _parameter("weight", weight, 2)
-            self.skinnygemm, device = None, weight.device
-            self.out_features, self.in_features = weight.shape[::-1] if transposed else weight.shape
+            weight = PackedTensor(weight, None if bias is None else bias.dtype)
+        self.weight = weight
+        self.register_parameter("bias", bias)
+        self.out_features, self.in_features = weight.shape[::-1] if transposed else weight.shape
         self.transposed, self.batch_invariant = transposed, batch_invariant
-        self.register_parameter("bias", None if bias is None else _parameter("bias", bias, 1))
-        if bias is not None and (len(bias), bias.device) != (self.out_features, device):
+        if bias is not None and (len(bias), bias.device) != (self.out_features, weight.device):
             raise ArgumentError(
-                f"Linear: bias is {list(bias.shape)} on {bias.device}; it must be [{self.out_features}] on {device}"
+                f"Linear: bias is {list(bias.shape)} on {bias.device}; "
+                f"it must be [{self.out_features}] on {weight.device}"
             )
         self._lay_out()
+        _adapters.watch()
 
     @classmethod
     def from_module(cls, module: torch.nn.Module, format: str | _core.Format | None = None) -> "Linear":
         """Make one from an ``nn.Linear`` or a ``Conv1D``. Without ``format``, the two share their parameters."""
         if not (is_plain_linear(module) or isinstance(module, Linear)):
             raise ArgumentTypeError(f"from_module: a {type(module).__name__} is no nn.Linear or Conv1D")
-        if format is None:
-            packed = getattr(module, "skinnygemm", None)
-            return cls._standing_in(module, module.weight if packed is None else packed)
-        if isinstance(module.weight, _core.Weight):
-            raise ArgumentError(f"from_module: the module is {module.weight.format} already")
         weight: Any = module.weight
-        matrix = weight.detach().T if is_transposed(module) else weight.detach()
-        return cls._standing_in(module, with_room(lambda: _core.quantize(matrix, format)))
+        if format is None:
+            return cls._standing_in(module, weight)
+        if is_quantized(weight):
+            raise ArgumentError(f"from_module: the module is {weight.format} already")
+        matrix = weight._dense() if isinstance(weight, PackedTensor) else weight.detach()
+        return cls._standing_in(module, quantized(matrix.T if is_transposed(module) else matrix, _core.Format(format)))
 
     @classmethod
-    def _standing_in(cls, module: Any, weight: Any) -> "Linear":
-        transposed = isinstance(weight, torch.Tensor) and is_transposed(module)
+    def _standing_in(cls, module: Any, weight: torch.Tensor) -> "Linear":
+        """It also gets whatever else the state dict of ``module`` has."""
+        transposed = is_transposed(module) and not isinstance(weight, PackedTensor)
         invariant = isinstance(module, Linear) and module.batch_invariant
-        return cls(weight, module.bias, transposed=transposed, batch_invariant=invariant).train(module.training)
+        layer = cls(weight, module.bias, transposed=transposed, batch_invariant=invariant)
+        layer.training, layer._parameters = module.training, {**module._parameters, **layer._parameters}
+        for members in ("_buffers", "_non_persistent_buffers_set", "_modules"):
+            getattr(layer, members).update(getattr(module, members))
+        return layer
 
     def _lay_out(self) -> None:
         if self.transposed and self.weight.stride(0) != 1:
             self.weight.data = self.weight.data.T.contiguous().T
 
-    @property
-    def weight(self) -> Any:
-        """The ``Weight``, or the parameter."""
-        packed = self.skinnygemm
-        return self._parameters["weight"] if packed is None else packed.weight
+    def operands(self) -> tuple[Any, Any]:
+        """The weight as ``[N, K]``, and the bias."""
+        # `self.weight` is several times as slow, but pruning and parametrizations take it out of the parameters.
+        own = self._parameters
+        weight: Any = own["weight"] if "weight" in own else self.weight  # noqa: SIM401
+        return weight.T if self.transposed else weight, own["bias"] if "bias" in own else self.bias  # noqa: SIM401
 
     def forward(
         self,
@@ -117,22 +156,16 @@ class Linear(torch.nn.Module):
 
         ``activation``, ``residual`` and ``out_dtype`` are those of ``linear``.
         """
-        packed, bias, is_compiling = self.skinnygemm, self.bias, torch.compiler.is_compiling()
-        weight: Any
-        if packed is None:
-            weight = self._parameters["weight"]
-            weight = weight.T if self.transposed else weight
-        else:
-            weight = packed.anchor if is_compiling else packed.weight
-        if isinstance(input, torch.Tensor):
-            kind = "cuda" if input.is_cuda else "cpu"
-            if torch.is_autocast_enabled(kind):
-                input = input.to(torch.get_autocast_dtype(kind))
-                weight = weight.to(input.dtype) if packed is None else weight
+        if type(input) is Projections:  # type: ignore[comparison-overlap]
+            return input.of(self)
+        weight, bias = self.operands()
+        if torch._C._is_any_autocast_enabled():
+            input, (weight,) = autocast(input, [weight])
         invariant = self.batch_invariant
-        if is_compiling:
+        if needs_operator(weight):
+            biases = [] if bias is None else [bias]
             result: torch.Tensor = _operator.linear(
-                input, weight, bias, residual, self.out_features, activation, invariant, out_dtype
+                input, [weight], "", biases, residual, activation, invariant, out_dtype
             )
             return result
         return _core.linear(
@@ -145,19 +178,58 @@ class Linear(torch.nn.Module):
             out_dtype=out_dtype,
         )
 
+    def _apply(self, fn: Callable[[torch.Tensor], torch.Tensor], recurse: bool = True) -> "Linear":
+        weight = self._parameters.get("weight")
+        if not isinstance(weight, PackedTensor):
+            super()._apply(fn, recurse)
+            return self
+        # PyTorch would swap the tensor for the new one, which it refuses once the compiler has seen it.
+        with torch.no_grad():
+            new = fn(weight)
+        self._parameters["weight"] = None
+        try:
+            super()._apply(fn, recurse)
+        finally:
+            self._parameters["weight"] = weight
+        if new.is_meta != weight.is_meta:
+            new = new if isinstance(new, PackedTensor) else around(new, weight._contents.layer)
+            self.weight = torch.nn.Parameter(new, weight.requires_grad)
+        elif new is not weight:
+            weight.data = new
+        return self
+
+    @property
+    def skinnygemm(self) -> _state.SavedWeight | None:
+        """Where the key ``NAME.skinnygemm.weight`` of a state dict leads."""
+        return _state.SavedWeight(self) if isinstance(self._parameters.get("weight"), PackedTensor) else None
+
     def _save_to_state_dict(self, destination: dict[str, Any], prefix: str, keep_vars: bool) -> None:
         super()._save_to_state_dict(destination, prefix, keep_vars)
-        # Safetensors takes nothing else.
-        if self.transposed and not keep_vars:
-            destination[prefix + "weight"] = destination[prefix + "weight"].contiguous()
+        if not keep_vars:
+            _state.save(self, destination, prefix)
 
-    def _load_from_state_dict(self, *args: Any, **kwargs: Any) -> None:
-        super()._load_from_state_dict(*args, **kwargs)
+    def _load_from_state_dict(self, state_dict: dict[str, Any], prefix: str, *more: Any) -> None:
+        _state.prepare_to_load(self, state_dict, prefix, *more)
+        super()._load_from_state_dict(state_dict, prefix, *more)
         self._lay_out()
 
+    def __setattr__(self, name: str, value: Any) -> None:
+        super().__setattr__(name, value)
+        if name == "_hf_hook":
+            _offload.adopt(self)
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        super().__setstate__(state)
+        # In version 1 a child held the packed weight, and a dense layer had None in its place.
+        vars(self).pop("skinnygemm", None)
+        if (child := self._modules.pop("skinnygemm", None)) is not None:
+            self._parameters = {"weight": child._parameters["weight"], **self._parameters}
+        _adapters.watch()
+
     def extra_repr(self) -> str:
-        return f"in_features={self.in_features}, out_features={self.out_features}, bias={self.bias is not None}"
+        weight = self._parameters.get("weight")
+        return super().extra_repr() + (f", format={weight.format}" if isinstance(weight, PackedTensor) else "")
 
 
-def is_transposed(module: torch.nn.Module) -> bool:
-    return module.transposed if isinstance(module, Linear) else is_conv1d(module)
+def is_quantized(weight: Any) -> bool:
+    return isinstance(weight, PackedTensor) and not weight._is_dense()

@@ -1,38 +1,110 @@
-"""``linear`` as a registered operator, which ``torch.compile`` leaves whole. The kernel is chosen when it runs."""
+"""The registered operators, which ``torch.compile`` leaves whole. A packed weight is its buffer and a text."""
 
+import functools
 from typing import Any
 
 import torch
 
-from skinnygemm import _core
+from skinnygemm import _core, _streams
 from skinnygemm._errors import NO_GRADIENT, ArgumentError
-from skinnygemm.torch._packed import weight_of
+
+_CURVES_OF_GATES = {"swiglu": "silu", "geglu": "gelu", "geglu_tanh": "gelu_tanh"}
+
+parse = functools.lru_cache(maxsize=4096)(_core.Packing)
+
+
+def compute(
+    x: torch.Tensor,
+    weights: list[Any],
+    biases: list[torch.Tensor],
+    residual: torch.Tensor | None,
+    activation: str | None,
+    batch_invariant: bool,
+    out_dtype: torch.dtype | None,
+) -> torch.Tensor:
+    """``linear`` with the rows of ``weights`` as one weight. Several take no residual or type, and only a gate."""
+    call = functools.partial(_core.linear, x, batch_invariant=batch_invariant)
+    if len(weights) == 1:
+        return call(weights[0], *biases, activation=activation, residual=residual, out_dtype=out_dtype)
+    joined = _core.joined_linear(x, weights, biases, activation, batch_invariant)
+    if joined is not None:
+        return joined
+    # They no longer lie together, as after one was replaced.
+    parts = [(weight, *biases[i : i + 1]) for i, weight in enumerate(weights)]
+    if activation is None:
+        return torch.cat([call(*part) for part in parts], -1)
+    gate = call(*parts[0], activation=_CURVES_OF_GATES[activation], out_dtype=torch.float32)
+    return (gate * call(*parts[1], out_dtype=torch.float32)).to(_natural_type(x))
+
+
+def _natural_type(x: torch.Tensor) -> torch.dtype:
+    return torch.bfloat16 if x.itemsize == 1 else x.dtype
+
+
+def _texts(packings: str, weights: list[torch.Tensor]) -> list[str]:
+    return packings.split(";") if packings else [""] * len(weights)
 
 
 @torch.library.custom_op("skinnygemm::linear", mutates_args=())
 def linear(
     x: torch.Tensor,
-    weight: torch.Tensor,
-    bias: torch.Tensor | None,
+    weights: list[torch.Tensor],
+    packings: str,
+    biases: list[torch.Tensor],
     residual: torch.Tensor | None,
-    n: int,
     activation: str | None,
     batch_invariant: bool,
-    out_dtype: torch.dtype | None = None,
+    out_dtype: torch.dtype | None,
 ) -> torch.Tensor:
-    """``weight`` is a matrix, or the anchor of a packed one. ``n`` is its rows."""
-    matrix = weight if weight.ndim == 2 else weight_of(weight)
-    return _core.linear(
-        x, matrix, bias, activation=activation, residual=residual, batch_invariant=batch_invariant, out_dtype=out_dtype
-    )
+    """As ``compute``. ``packings`` has the packing of each weight that is a buffer of bytes, with ";" between."""
+    pairs = zip(weights, _texts(packings, weights), strict=True)
+    operands = [parse(text).over(weight) if text else weight for weight, text in pairs]
+    return compute(x, operands, biases, residual, activation, batch_invariant, out_dtype)
 
 
 @linear.register_fake
 def _result(
-    x: torch.Tensor, weight: Any, bias: Any, residual: Any, n: int, activation: Any, _: bool, out_dtype: Any = None
+    x: torch.Tensor, weights: Any, packings: str, biases: Any, residual: Any, activation: Any, _: bool, out_dtype: Any
 ) -> torch.Tensor:
-    columns = n // 2 if activation is not None and _core.is_gated(activation) else n
-    return x.new_empty((*x.shape[:-1], columns), dtype=out_dtype or (torch.bfloat16 if x.itemsize == 1 else x.dtype))
+    rows = 0
+    for weight, text in zip(weights, _texts(packings, weights), strict=True):
+        n, k = parse(text).shape if text else weight.shape
+        if (weight.device, k) != (x.device, x.shape[-1]):
+            raise ArgumentError(f"linear: x is {list(x.shape)} on {x.device} but weight is {[n, k]} on {weight.device}")
+        rows += n
+    # This also runs if only a bias is on the meta device, and must not make up a result then.
+    for addend in [*biases, x if residual is None else residual]:
+        if addend.device != x.device:
+            raise ArgumentError(f"linear: x is on {x.device} but a bias or residual is on {addend.device}")
+    columns = rows // 2 if activation is not None and _core.is_gated(activation) else rows
+    return x.new_empty((*x.shape[:-1], columns), dtype=out_dtype or _natural_type(x))
+
+
+# It works on the host, so a CUDA graph cannot hold it. PyTorch knows that tag from version 2.8 on.
+_ON_THE_HOST: dict[str, Any] = {"tags": [torch.Tag.cudagraph_unsafe]} if hasattr(torch.Tag, "cudagraph_unsafe") else {}
+
+
+@torch.library.custom_op("skinnygemm::dequantize", mutates_args=(), **_ON_THE_HOST)
+def dequantize(buffer: torch.Tensor, packing: str) -> torch.Tensor:
+    return torch.from_numpy(parse(packing).over(buffer).dequantize()).to(buffer.device)
+
+
+@dequantize.register_fake
+def _values(buffer: torch.Tensor, packing: str) -> torch.Tensor:
+    return buffer.new_empty(parse(packing).shape, dtype=torch.float32)
+
+
+@torch.library.custom_op("skinnygemm::clone", mutates_args=())
+def clone(buffer: torch.Tensor) -> torch.Tensor:
+    """A copy that has finished before a kernel reads it, which the compiler's own need not have."""
+    copy = buffer.clone()
+    _streams.wait_for(copy)
+    return copy
+
+
+@clone.register_fake
+def _copy(buffer: torch.Tensor) -> torch.Tensor:
+    return torch.empty_like(buffer)
 
 
 # The compiler traces the backward pass ahead of time. As an operator, the refusal waits until that pass is run.
@@ -46,14 +118,22 @@ def _gradient(gradient: torch.Tensor, shape: list[int], dtype: torch.dtype) -> t
     return gradient.new_empty(shape, dtype=dtype)
 
 
+def _kind(value: Any) -> Any:
+    """The shape and type of a tensor that wants a gradient, a list of those for a list, and otherwise None."""
+    if isinstance(value, list):
+        return [_kind(it) for it in value]
+    return (value.shape, value.dtype) if isinstance(value, torch.Tensor) and value.requires_grad else None
+
+
 def _remember(ctx: Any, inputs: tuple[Any, ...], output: torch.Tensor) -> None:
-    ctx.kinds = [(it.shape, it.dtype) if isinstance(it, torch.Tensor) else None for it in inputs]
+    ctx.kinds = [_kind(it) for it in inputs]
 
 
-def _backward(ctx: Any, gradient: torch.Tensor) -> tuple[torch.Tensor | None, ...]:
-    # PyTorch leaves out a last argument that has its default.
-    wanted = zip(ctx.kinds, ctx.needs_input_grad, strict=False)
-    return tuple(_refuse_gradient(gradient, *kind) if needed else None for kind, needed in wanted)
+def _backward(ctx: Any, gradient: torch.Tensor) -> tuple[Any, ...]:
+    def refusal(kind: Any) -> Any:
+        return [refusal(it) for it in kind] if isinstance(kind, list) else kind and _refuse_gradient(gradient, *kind)
+
+    return tuple(map(refusal, ctx.kinds))
 
 
 linear.register_autograd(_backward, setup_context=_remember)

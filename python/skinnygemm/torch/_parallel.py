@@ -9,9 +9,8 @@ import torch.distributed as dist
 from skinnygemm import _core
 from skinnygemm._checkpoint import Checkpoint
 from skinnygemm._errors import ArgumentError, ArgumentTypeError
-from skinnygemm.torch._linear import FLOATS, Linear, _parameter
-from skinnygemm.torch._packed import with_room
-from skinnygemm.torch._pretrained import _tensor
+from skinnygemm.torch._linear import Linear, _parameter
+from skinnygemm.torch._tensor import FLOATS, from_array, from_weight, torch_device
 
 
 def _place(who: str, group: Any) -> tuple[int, int]:
@@ -34,7 +33,7 @@ def _share(who: str, checkpoint: Checkpoint, name: str, dim: int, group: Any) ->
 
 def _bias(checkpoint: Checkpoint, name: str, device: Any) -> torch.Tensor | None:
     stored = checkpoint.bias(name)
-    return None if stored is None else _tensor(stored).to(device, torch.float32)
+    return None if stored is None else from_array(stored).to(device, torch.float32)
 
 
 class _Parallel(torch.nn.Module):
@@ -76,7 +75,8 @@ class ColumnParallel(_Parallel):
             raise ArgumentError(f"ColumnParallel: names is {names}; it must have a layer, and with gather only one")
         shares = [(name, _share("ColumnParallel", checkpoint, name, 0, group)) for name in names]
         parts = [checkpoint.weight(name, rows=rows) for name, rows in shares]
-        weight = with_room(lambda: (_core.Weight.concat(parts) if len(parts) > 1 else parts[0]).to(device))
+        joined = _core.Weight.concat(parts) if len(parts) > 1 else parts[0]
+        weight = from_weight(joined.to(_core.Staged(device)), torch_device(device))
         biases = [_bias(checkpoint, name, device) for name in names]
         pieces = [
             torch.zeros(rows.stop - rows.start, dtype=torch.float32, device=device) if bias is None else bias[rows]
@@ -121,7 +121,7 @@ class RowParallel(_Parallel):
             )
         self.register_parameter("bias", None if bias is None else _parameter("bias", bias, 1))
         # Only the first rank uses it. If that alone failed in a call, the others would wait for it.
-        n, device = linear.out_features, torch.device(linear.weight.device)
+        n, device = linear.out_features, linear.weight.device
         if bias is not None and (len(bias), bias.device) != (n, device):
             raise ArgumentError(
                 f"RowParallel: bias is {list(bias.shape)} on {bias.device}; it must be [{n}] on {device}"
@@ -141,7 +141,7 @@ class RowParallel(_Parallel):
     ) -> "RowParallel":
         """Read this rank's columns of a layer."""
         columns = _share("RowParallel", checkpoint, name, 1, group)
-        weight = with_room(lambda: checkpoint.weight(name, device, columns=columns))
+        weight = from_weight(checkpoint.weight(name, _core.Staged(device), columns=columns), torch_device(device))
         linear = Linear(weight, batch_invariant=batch_invariant)
         return cls(linear, _bias(checkpoint, name, device), group=group, reduce_dtype=reduce_dtype)
 

@@ -13,18 +13,13 @@ import torch
 from skinnygemm import _core
 from skinnygemm._checkpoint import Checkpoint
 from skinnygemm._errors import ArgumentTypeError, CheckpointError
-from skinnygemm.torch import _config, _experts
-from skinnygemm.torch._linear import FLOATS, Linear, is_conv1d, is_plain_linear
-from skinnygemm.torch._packed import with_room
-from skinnygemm.torch._patch import patch
+from skinnygemm.torch import _config, _experts, _loader_options, _patch
+from skinnygemm.torch._contents import CPU
+from skinnygemm.torch._linear import Linear, is_conv1d, is_plain_linear
+from skinnygemm.torch._tensor import FLOATS, PackedTensor, from_array, from_weight
 
 # For each expert, or for the one matrix: the layers whose rows make it.
 _Members = list[list[str]]
-
-
-def _tensor(array: npt.NDArray[Any]) -> torch.Tensor:
-    """PyTorch does not know the types of ml_dtypes, but has the same names for them."""
-    return torch.from_numpy(array.reshape(-1).view("u1")).view(getattr(torch, array.dtype.name)).reshape(array.shape)
 
 
 def _last(name: str) -> str:
@@ -32,8 +27,10 @@ def _last(name: str) -> str:
 
 
 class _Builder:
-    def __init__(self, checkpoint: Checkpoint, device: torch.device, dtype: torch.dtype) -> None:
-        self.checkpoint, self.device, self.dtype = checkpoint, device, dtype
+    """Its weights lie on ``device``, packed for ``runs_on``."""
+
+    def __init__(self, checkpoint: Checkpoint, device: torch.device, runs_on: torch.device, dtype: torch.dtype) -> None:
+        self.checkpoint, self.device, self.runs_on, self.dtype = checkpoint, device, runs_on, dtype
         self.state: dict[str, torch.Tensor] = {}
         # By the address of each stand-in.
         self.members: dict[int, _Members] = {}
@@ -42,12 +39,12 @@ class _Builder:
         return CheckpointError(f"{self.checkpoint._model!r}: {cause}")
 
     def add_plain(self, name: str, array: npt.NDArray[Any]) -> None:
-        tensor = _tensor(array) if array.size else torch.empty(array.shape)
+        tensor = from_array(array) if array.size else torch.empty(array.shape)
         # Transformers keeps some vectors in f32, so those are left to it.
         self.state[name] = tensor.to(self.dtype) if tensor.is_floating_point() and tensor.ndim > 1 else tensor
 
     def add_stand_in(self, key: str, members: _Members, shape: tuple[int, ...]) -> None:
-        self.state[key] = torch.full((1,), torch.nan, dtype=self.dtype, device="cpu").expand(shape)
+        self.state[key] = torch.full((1,), torch.nan, dtype=self.dtype, device=CPU).expand(shape)
         self.members[self.state[key].data_ptr()] = members
 
     def add_stand_ins(self, skeleton: torch.nn.Module) -> None:
@@ -74,17 +71,22 @@ class _Builder:
             if _last(name) not in biased:
                 self.state.pop(f"{name}.bias", None)
 
-    def weight(self, names: list[str]) -> _core.Weight:
+    def weight(self, names: list[str]) -> PackedTensor:
+        place = _core.Staged(self.runs_on)
         if len(names) == 1:
-            return with_room(lambda: self.checkpoint.weight(names[0], self.device))
-        return with_room(lambda: _core.Weight.concat([self.checkpoint[name] for name in names]).to(self.device))
+            weight = self.checkpoint.weight(names[0], place)
+        else:
+            weight = _core.Weight.concat([self.checkpoint[name] for name in names]).to(place)
+        tensor = from_weight(weight, self.device, self.dtype)
+        tensor._contents.layer = names[0]
+        return tensor
 
     def linear(self, names: list[str], bias: torch.Tensor | None, has_bias: bool) -> Linear:
         """Some writers give every layer a bias, of zeros where the model has none. Any other is honoured."""
         stored = [] if has_bias else [self.checkpoint.bias(name) for name in names]
         if any(it is not None and it.any() for it in stored):
             rows = [self.checkpoint.shape(name)[0] for name in names]
-            parts = [torch.zeros(n) if it is None else _tensor(it) for n, it in zip(rows, stored, strict=True)]
+            parts = [torch.zeros(n) if it is None else from_array(it) for n, it in zip(rows, stored, strict=True)]
             bias = torch.cat([part.to(self.dtype) for part in parts])
         return Linear(self.weight(names), None if bias is None else bias.detach().to(self.device))
 
@@ -100,70 +102,106 @@ class _Builder:
             if _experts.is_stack(module):
                 _experts.install(module, name, [self.linear(names, None, module.has_bias) for names in members])
             elif is_plain_linear(module):
-                model.set_submodule(path, self.linear(members[0], module.bias, module.bias is not None))
+                layer = self.linear(members[0], module.bias, module.bias is not None)
+                module.weight, module.bias = layer.weight, layer.bias
             else:
                 # An embedding or a router, which needs the values themselves.
                 values = torch.from_numpy(self.checkpoint[members[0][0]].dequantize()).to(self.dtype)
                 setattr(module, name, torch.nn.Parameter(values, requires_grad=False))
         # One that transformers cut, joined or converted has become a matrix of NaN.
         for key, parameter in model.named_parameters() if unplaced else []:
-            if parameter.ndim > 1 and parameter.isnan().any():
+            if parameter.ndim > 1 and not isinstance(parameter, PackedTensor) and parameter.isnan().any():
                 layer = next(iter(unplaced.values()))[0][0]
                 raise self.error(
                     f"transformers rearranges weights such as {layer!r} into {key!r}, which is unsupported"
                 )
 
 
+def _check_complete(checkpoint: Checkpoint, model: Any, info: dict[str, Any]) -> None:
+    """transformers would only log these."""
+    name, where = type(model).__name__, repr(checkpoint._model)
+    for key, stored, wanted in sorted(info["mismatched_keys"]):
+        raise CheckpointError(f"{where}: {key!r} has shape {list(stored)}, but the config asks for {list(wanted)}")
+    for key in sorted(info["missing_keys"]):
+        raise CheckpointError(f"{where}: {key!r} is missing, and a {name} needs it")
+    for key in sorted(key for key in info["unexpected_keys"] if key.endswith(".scales")):
+        raise CheckpointError(f"{where}: {key!r} scales activations, which a {name} cannot do")
+
+
+def _quantize(checkpoint: Checkpoint, model_class: Any, options: _loader_options.Options, **for_model: Any) -> Any:
+    """A dense checkpoint goes through our quantizer, which also places the layers."""
+    from skinnygemm.torch._quantizer import SkinnygemmConfig
+
+    if not isinstance(options.quantization_config, SkinnygemmConfig):
+        kind = type(options.quantization_config).__name__
+        raise ArgumentTypeError(f"from_pretrained: quantization_config is a {kind}; it must be a SkinnygemmConfig")
+    for name in (name for name, _, is_dense in checkpoint._files.layers() if not is_dense):
+        raise CheckpointError(f"{checkpoint._model!r}: {name!r} is quantized already; leave out quantization_config")
+    device_map, options.device_map = options.device_map or (None if options.home == CPU else options.home), None
+    model, info = model_class.from_pretrained(
+        os.path.dirname(checkpoint._files.file("config.json") or ""),
+        quantization_config=options.quantization_config,
+        device_map=device_map,
+        output_loading_info=True,
+        **options.placing,
+        **for_model,
+    )
+    _check_complete(checkpoint, model, info)
+    return model
+
+
+def _build(checkpoint: Checkpoint, options: _loader_options.Options) -> Any:
+    import transformers
+
+    if not checkpoint._files.is_safetensors():
+        raise CheckpointError(f"{checkpoint._model!r}: from_pretrained takes safetensors; load reads GGUF and ONNX")
+    model_class, config = _config.model_class_and_config(transformers, checkpoint._files, checkpoint._model)
+    for_model = options.apply_to(config)
+    dtype = options.dtype or (config.dtype if config.dtype in FLOATS else torch.bfloat16)
+    if options.quantization_config is not None:
+        return _quantize(checkpoint, model_class, options, config=config, dtype=dtype, **for_model)
+    builder = _Builder(checkpoint, options.home, options.runs_on, dtype)
+    checkpoint._files.visit_plain_tensors(builder.add_plain)
+    with torch.device("meta"):
+        builder.add_stand_ins(model_class(config))
+
+    if model_class.can_generate():
+        for_model.setdefault("generation_config", _config.generation_config(transformers, checkpoint._files, config))
+    model, info = model_class.from_pretrained(
+        None,
+        config=config,
+        state_dict=dict(builder.state),
+        dtype=dtype,
+        ignore_mismatched_sizes=True,
+        output_loading_info=True,
+        **for_model,
+    )
+    _check_complete(checkpoint, model, info)
+    builder.swap(model)
+    _patch.swap(model, None, set())
+    return model.to(options.home)
+
+
 def from_pretrained(
     path_or_hub_id: str | os.PathLike[str],
     *,
-    device: str | torch.device = "cpu",
-    dtype: torch.dtype | None = None,
+    device: str | torch.device | None = None,
+    dtype: torch.dtype | str | None = None,
     fuse: bool = False,
     batch_invariant: bool = False,
+    **transformers_options: Any,
 ) -> Any:
     """Build a transformers model from a safetensors checkpoint, with every linear layer on skinnygemm's kernels.
 
     Quantized weights go from the files to ``device`` as they are, with no dense copy and no other quantization package.
     ``dtype`` is that of the activations and the other tensors; the default is the config's, or else bfloat16.
-    ``fuse`` and ``batch_invariant`` are those of ``patch``.
+    ``fuse`` and ``batch_invariant`` are those of ``patch``. The other options are those of transformers, such as
+    ``device_map``, ``revision``, ``attn_implementation`` and the attributes of the model's config.
     """
-    try:
-        import transformers
-    except ImportError as error:
-        raise ImportError("from_pretrained needs transformers 5 or later: pip install transformers") from error
-    if int(transformers.__version__.split(".")[0]) < 5:
-        raise ImportError(f"from_pretrained needs transformers 5 or later, not {transformers.__version__}")
-    if dtype is not None and dtype not in FLOATS:
-        raise ArgumentTypeError(f"from_pretrained: dtype is {dtype!r}; it must be torch.float32, float16 or bfloat16")
-    device = torch.device(_core.quantize(torch.zeros(1, 1, device="cpu"), "f32").to(device).device)
-
-    checkpoint = Checkpoint(path_or_hub_id)
-    if not checkpoint._files.is_safetensors():
-        raise CheckpointError(f"{checkpoint._model!r}: from_pretrained takes safetensors; load reads GGUF and ONNX")
-    model_class, config = _config.model_class_and_config(transformers, checkpoint._files, checkpoint._model)
-    builder = _Builder(checkpoint, device, dtype or (config.dtype if config.dtype in FLOATS else torch.bfloat16))
-    checkpoint._files.visit_plain_tensors(builder.add_plain)
-    with torch.device("meta"):
-        builder.add_stand_ins(model_class(config))
-
-    options = {"generation_config": _config.generation_config(transformers, checkpoint._files, config)}
-    model, info = model_class.from_pretrained(
-        None,
-        config=config,
-        state_dict=dict(builder.state),
-        dtype=builder.dtype,
-        ignore_mismatched_sizes=True,
-        output_loading_info=True,
-        **options if model_class.can_generate() else {},
-    )
-    for key, stored, wanted in sorted(info["mismatched_keys"]):
-        raise builder.error(f"{key!r} has shape {list(stored)}, but the config asks for {list(wanted)}")
-    for key in sorted(info["missing_keys"]):
-        raise builder.error(f"{key!r} is missing, and a {model_class.__name__} needs it")
-    for key in sorted(key for key in info["unexpected_keys"] if key.endswith(".scales")):
-        raise builder.error(f"{key!r} scales activations, which a {model_class.__name__} cannot do")
-    builder.swap(model)
-    builder.state.clear()
-    patch(model.to(device), fuse=fuse, batch_invariant=batch_invariant)
+    _config.require_transformers("from_pretrained")
+    options = _loader_options.Options(device, dtype, transformers_options)
+    model = _build(Checkpoint(options.fetch(path_or_hub_id)), options)
+    _patch.finish(model, fuse, batch_invariant)
+    options.dispatch(model)
+    model.name_or_path = model.config.name_or_path = os.fspath(path_or_hub_id)
     return model.eval()

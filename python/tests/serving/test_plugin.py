@@ -111,7 +111,8 @@ def test_a_layer_is_one_operator_with_vllms_setting_of_batch_invariance(tmp_path
     compiled, x = torch.compile(layer, backend=record, fullgraph=True, dynamic=True), torch.randn(300, HIDDEN)
     assert all(torch.equal(compiled(x[:m]), layer(x[:m])) for m in (5, 300))
     ((node,),) = graphs
-    assert node.target == torch.ops.skinnygemm.linear.default and node.args[6] is invariant
+    operator, position = ("linear", 6) if name == "dense" else ("linear_by_buffer", 4)
+    assert node.target == getattr(torch.ops.skinnygemm, operator).default and node.args[position] is invariant
     assert not invariant or all(torch.equal(layer(x)[:m], layer(x[:m])) for m in (1, 7, 40))
 
 
@@ -119,6 +120,7 @@ def test_a_packed_layer_keeps_no_other_copy_and_refuses_new_weights(tmp_path):
     model = load(written(tmp_path, "dense"), {"format": "int4"})
     layer = model.get_submodule(f"{BLOCK}.mlp.gate_up_proj")
     assert [name for name, it in layer.named_parameters() if it.numel()] == ["bias"]
+    assert [(it.dtype, it.numel() < 416 * HIDDEN) for it in layer.buffers()] == [(torch.uint8, True)]
     before = call(layer, inputs(HIDDEN))
     with pytest.raises(sg.ArgumentError, match=r"gate_up_proj: its weight is packed.*start a new engine"):
         model.load_weights([(f"{UP}.weight", torch.ones(208, HIDDEN))])

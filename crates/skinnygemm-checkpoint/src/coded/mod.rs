@@ -4,8 +4,9 @@ mod part;
 
 use std::sync::Arc;
 
+use skinnygemm::internal::Placement;
 use skinnygemm::internal::{self, Codes, Outline};
-use skinnygemm::{DType, Device, Element, Scaling, Weight};
+use skinnygemm::{DType, Element, Scaling, Weight};
 
 use crate::error::{Result, require};
 use crate::layer::{Description, Part, Source};
@@ -173,7 +174,7 @@ impl Source for Coded {
         Ok(Description { format: self.outline(zeros.as_ref())?.format, warning })
     }
 
-    fn pack(&self, device: Device) -> Result<Weight> {
+    fn pack(&self, place: Placement) -> Result<Weight> {
         fn copier<T: Copy>(from: &[T]) -> impl Fn(usize, &mut [T]) {
             move |start, to| to.copy_from_slice(&from[start..][..to.len()])
         }
@@ -193,7 +194,7 @@ impl Source for Coded {
             to.globals.fill(global);
             Ok(())
         };
-        internal::assemble(&outline, device, fill).map_err(|cause| self.codes.blame(cause))
+        internal::assemble(&outline, place, fill).map_err(|cause| self.codes.blame(cause))
     }
 
     fn around(&self, wanted: &Window) -> Result<Option<Part>> {

@@ -7,8 +7,9 @@ use std::collections::BTreeMap;
 use std::path::Path;
 use std::sync::Arc;
 
+use skinnygemm::Weight;
+use skinnygemm::internal::Placement;
 use skinnygemm::internal::{self, Codes, Outline};
-use skinnygemm::{Device, Weight};
 
 use self::blocks::{Block, Quantized};
 use crate::error::{Error, Result, quote, require};
@@ -58,13 +59,13 @@ impl Source for Blocks {
         Ok(Description { format: self.kind.name.parse().expect("each type is a format"), warning: None })
     }
 
-    fn pack(&self, device: Device) -> Result<Weight> {
+    fn pack(&self, place: Placement) -> Result<Weight> {
         let (format, [n, k]) = (self.describe()?.format, self.tensor.sizes()?);
         let fill = |first_row, to: &mut Codes| {
             self.fill(first_row, to);
             Ok(())
         };
-        let weight = Outline::new(format, n, k).and_then(|outline| internal::assemble(&outline, device, fill));
+        let weight = Outline::new(format, n, k).and_then(|outline| internal::assemble(&outline, place, fill));
         weight.map_err(|cause| self.tensor.blame(cause))
     }
 

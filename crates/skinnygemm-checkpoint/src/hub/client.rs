@@ -52,6 +52,7 @@ pub(super) fn path_of(id: &str, revision: &str, name: &str) -> String {
 
 impl Client {
     pub(super) fn new(endpoint: &str, token: Option<String>) -> Self {
+        #[allow(deprecated, reason = "ring lacks only post-quantum key exchange, which no hub requires")]
         let tls = TlsConfig::builder()
             .unversioned_rustls_crypto_provider(rustls::crypto::ring::default_provider().into())
             .root_certs(RootCerts::PlatformVerifier);

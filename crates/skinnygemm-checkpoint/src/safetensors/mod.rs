@@ -108,7 +108,8 @@ fn quantized_layers(tensors: &Tensors, settings: &Settings) -> Result<Vec<Layer>
             let role = &other.name[start.len()..];
             let harmless = ["bias", "weight_shape", "g_idx", "weight_g_idx", "weight_zero_point"].contains(&role)
                 || is_for_activations(role)
-                || role.ends_with("_amax");
+                || role.ends_with("_amax")
+                || saved::is_placeholder(other, codes);
             let is_known = harmless || known.iter().any(|it| it.name == other.name);
             require!(other, is_known, "it lies beside {}, but is no part of a known layout", quote(&codes.name));
         }

@@ -1,6 +1,7 @@
 //! The weights in the `state_dict` of a model that has been patched.
 
-use skinnygemm::{DType, Device, Weight, internal};
+use skinnygemm::internal::{self, Placement};
+use skinnygemm::{DType, Weight};
 
 use super::parts::Parts;
 use super::settings::Settings;
@@ -11,6 +12,13 @@ use crate::tensor::Tensor;
 pub(super) const SUFFIX: &str = ".skinnygemm.weight";
 
 struct Saved(Tensor);
+
+/// `save_pretrained` puts one value under the usual name of a saved weight. It is there for its wrong shape, which stops
+/// a loader that does not know saved weights from making up random ones.
+pub(super) fn is_placeholder(tensor: &Tensor, codes: &Tensor) -> bool {
+    let layer = codes.name.strip_suffix(SUFFIX);
+    layer.is_some() && layer == tensor.name.strip_suffix(".weight") && tensor.shape == [1]
+}
 
 impl Saved {
     fn outline(&self) -> Result<internal::Outline> {
@@ -28,8 +36,8 @@ impl Source for Saved {
         Ok(Description { format: self.outline()?.format, warning: None })
     }
 
-    fn pack(&self, device: Device) -> Result<Weight> {
-        Weight::from_bytes(self.0.bytes(), device).map_err(|cause| self.0.blame(cause))
+    fn pack(&self, place: Placement) -> Result<Weight> {
+        internal::from_bytes_for(self.0.bytes(), place).map_err(|cause| self.0.blame(cause))
     }
 }
 

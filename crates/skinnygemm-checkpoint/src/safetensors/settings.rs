@@ -10,7 +10,7 @@ const SIDE_FILES: [&str; 4] =
 /// The keys that two files must agree on.
 const DECISIVE: [&str; 5] = ["checkpoint_format", "format", "version", "bits", "group_size"];
 
-const METHODS: &str = "gptq, awq, compressed-tensors, fp8, fbgemm_fp8, modelopt, mxfp4 and auto-round";
+const METHODS: &str = "gptq, awq, compressed-tensors, fp8, fbgemm_fp8, modelopt, mxfp4, auto-round and skinnygemm";
 const COMPRESSED_FORMATS: [&str; 9] = [
     "pack-quantized",
     "int-quantized",
@@ -44,6 +44,8 @@ pub(super) enum Method {
     ModelOpt,
     /// FP8 or MXFP4, whose tensors say the rest.
     Floats,
+    /// Our own saved weights, each of which says what it is.
+    Saved,
 }
 
 #[derive(Default)]
@@ -141,6 +143,7 @@ fn method(keys: &Object) -> Result<Method, String> {
             layout(keys, &["weight_scale_semantics"], &["direct"])?;
             Method::Floats
         }
+        "skinnygemm" => Method::Saved,
         _ => {
             return Err(format!(
                 "its quant_method is {}, an unknown method; those that can be read are {METHODS}",

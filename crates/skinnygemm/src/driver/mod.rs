@@ -149,6 +149,8 @@ pub(crate) trait Driver: Sync {
     fn free_bytes(&self) -> Result<Option<u64>>;
 
     fn allocate(&self, bytes: usize, access: Access) -> Result<usize>;
+    /// Says that the allocation around this address now holds a weight. Only the host model keeps track.
+    fn declare_constant(&self, _address: usize) {}
     /// Waits for work that may use the memory.
     unsafe fn free(&self, address: usize);
     fn allocate_ordered(&self, bytes: usize, stream: usize) -> Result<usize>;

@@ -1,20 +1,21 @@
 //! What this project's own tools need. It is no part of the stable interface.
 
 mod code;
+mod weights;
 
 pub use code::*;
+pub use weights::*;
 
 pub use crate::driver::set_site_folders;
 pub use crate::observe::Observer;
 pub use crate::ops::{Signature, Traits};
 pub use crate::threads::adopt_openmp;
 pub use crate::tuning::{Entry, Line, Listed, Table, Timing, decode_text, read_shapes, read_sheet};
-pub use crate::weight::{Codes, Outline, assemble, read_codes, read_floats, read_header};
 
 use crate::api::{self, GATHER};
 use crate::error::{Result, ensure};
 use crate::plan::Request;
-use crate::{DType, Device, Format, Plan, Stream, Target, View, Weight};
+use crate::{DType, Device, Format, Plan, Stream, Target, View};
 
 /// For the fronts, whose arguments are optional.
 pub trait With: Sized {
@@ -74,6 +75,22 @@ pub fn gpus_by_maker() -> Vec<Result<Vec<Device>>> {
     Device::gpus_by_maker().collect()
 }
 
+/// The addresses from the lowest byte of a view to the highest.
+pub fn span(view: &View<'_>) -> std::ops::Range<usize> {
+    view.span()
+}
+
+/// The two as one view, if `next` goes on where `first` ends along the first axis.
+pub fn followed_by<'a>(first: &View<'a>, next: &View<'a>) -> Option<View<'a>> {
+    let ((rows, inner), (more, next_inner)) = (first.shape.split_first()?, next.shape.split_first()?);
+    let follows = (first.dtype, first.device, inner, &first.strides)
+        == (next.dtype, next.device, next_inner, &next.strides)
+        && first.address.checked_add_signed(first.strides[0].checked_mul(*rows as isize)?) == Some(next.address);
+    let mut joined = first.clone();
+    joined.shape[0] += more;
+    follows.then_some(joined)
+}
+
 /// Tells the system that a large result on the CPU, which was just allocated, is about to be written whole. Without
 /// huge pages, its page faults take longer than most operations do.
 pub fn ask_for_huge_pages(result: &View<'_>) {
@@ -92,28 +109,6 @@ pub fn ask_for_huge_pages(result: &View<'_>) {
 /// Compiles or loads a plan's device code ahead of its first call.
 pub fn preload(plan: &Plan, device: Device) -> Result<()> {
     plan.sources.iter().try_for_each(|source| device.gpu_driver()?.load(source).map(drop))
-}
-
-/// The codes of a quantized weight, or `None` for a dense one.
-pub fn unpack(weight: &Weight) -> Result<Option<Codes>> {
-    weight.unpack()
-}
-
-/// As [`Weight::quantize`], for any device.
-pub fn quantize_for(array: &View<'_>, format: Format, device: Device) -> Result<Weight> {
-    Weight::quantize_for(array, format, device)
-}
-
-/// All the memory of a weight.
-pub fn bytes_of(weight: &Weight) -> View<'_> {
-    // SAFETY: the weight owns these bytes, and nothing writes them.
-    unsafe { View::from_raw(weight.address(), DType::U8, weight.device(), &[weight.nbytes()], &[1]) }
-        .expect("they exist")
-}
-
-/// A copy of a weight in new memory.
-pub fn duplicate(weight: &Weight, device: Device) -> Result<Weight> {
-    weight.copy_to(device)
 }
 
 /// A way to read a weight and do nothing else. Processors differ in which is fastest.

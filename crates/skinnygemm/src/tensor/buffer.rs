@@ -1,5 +1,6 @@
-//! Owned bytes on a device.
+//! Bytes on a device: our own, or those that a caller has lent.
 
+use std::any::Any;
 use std::borrow::Cow;
 
 use memmap2::MmapMut;
@@ -41,6 +42,7 @@ enum Storage {
     Heap(Vec<Line>),
     Mapped(MmapMut),
     Gpu { driver: &'static dyn Driver, address: usize },
+    Lent { address: usize, owner: Box<dyn Any + Send + Sync> },
 }
 
 /// Bytes that are aligned to 16 at least.
@@ -54,6 +56,24 @@ impl Buffer {
     /// Zeros on the CPU, and whatever the memory held on a GPU.
     pub(crate) fn new(len: usize, device: Device) -> Result<Self> {
         Self::allocate(len, device, Access::Mutable)
+    }
+
+    /// Memory for a weight, which `owner` keeps valid.
+    ///
+    /// # Safety
+    /// It must have `len` bytes on `device`, aligned to 16, that nothing writes while the buffer is used.
+    pub(crate) unsafe fn lent(
+        address: usize,
+        len: usize,
+        device: Device,
+        owner: Box<dyn Any + Send + Sync>,
+    ) -> Result<Self> {
+        device.driver()?.inspect(|driver| driver.declare_constant(address));
+        Ok(Self { storage: Storage::Lent { address, owner }, len, device })
+    }
+
+    pub(crate) fn owner(&self) -> Option<&(dyn Any + Send + Sync)> {
+        if let Storage::Lent { owner, .. } = &self.storage { Some(&**owner) } else { None }
     }
 
     fn allocate(len: usize, device: Device, access: Access) -> Result<Self> {
@@ -82,7 +102,7 @@ impl Buffer {
             Storage::Heap(lines) => &mut bytemuck::cast_slice_mut(lines)[..len],
             Storage::Mapped(map) if access == Access::Constant => fault_in(map)?,
             Storage::Mapped(map) => map,
-            Storage::Gpu { .. } => unreachable!("it was made on the CPU"),
+            Storage::Gpu { .. } | Storage::Lent { .. } => unreachable!("it was just made, on the CPU"),
         })?;
         let Some(driver) = device.driver()? else { return Ok(host) };
         let buffer = Self::allocate(len, device, access)?;
@@ -97,14 +117,16 @@ impl Buffer {
 
     /// The bytes, after all work on the device has finished.
     pub(crate) fn to_host(&self) -> Result<Cow<'_, [u8]>> {
-        Ok(match &self.storage {
-            Storage::Heap(lines) => Cow::Borrowed(&bytemuck::cast_slice(lines)[..self.len]),
-            Storage::Mapped(map) => Cow::Borrowed(map),
-            Storage::Gpu { driver, address } => {
-                let mut bytes = filled_vec(0, self.len)?;
-                // SAFETY: the buffer has `len` bytes.
-                unsafe { driver.download(*address, &mut bytes) }?;
-                Cow::Owned(bytes)
+        // SAFETY: the buffer has `len` bytes at its address.
+        Ok(unsafe {
+            match self.device.driver()? {
+                _ if self.len == 0 => Cow::Borrowed(&[]),
+                None => Cow::Borrowed(std::slice::from_raw_parts(self.address() as *const u8, self.len)),
+                Some(driver) => {
+                    let mut bytes = filled_vec(0, self.len)?;
+                    driver.download(self.address(), &mut bytes)?;
+                    Cow::Owned(bytes)
+                }
             }
         })
     }
@@ -113,7 +135,7 @@ impl Buffer {
         match &self.storage {
             Storage::Heap(lines) => lines.as_ptr() as usize,
             Storage::Mapped(map) => map.as_ptr() as usize,
-            Storage::Gpu { address, .. } => *address,
+            Storage::Gpu { address, .. } | Storage::Lent { address, .. } => *address,
         }
     }
 

@@ -2,16 +2,16 @@
 
 use std::borrow::Cow;
 use std::ops::Range;
-use std::sync::{Arc, Mutex};
+use std::sync::Mutex;
 
 use super::act_order::{self, Sorting};
 use super::codes::{Codes, Outline};
 use super::layout::{Layout, STRIP_ROWS};
 use super::magnitudes::Magnitudes;
-use super::{Inner, Weight, pack};
+use super::{Packing, Placement, Weight, pack};
 use crate::driver::Access;
 use crate::error::Result;
-use crate::tensor::{Buffer, Device};
+use crate::tensor::Buffer;
 use crate::threads::Pool;
 
 /// Enough that a file whose codes are packed along N is read in whole cache lines.
@@ -31,17 +31,19 @@ fn with_wide_vectors<T>(work: impl FnOnce() -> T) -> T {
     work()
 }
 
-/// Packs a weight for `device`. `fill` is given each block of rows, with the index of its first, on any thread.
+/// Packs a weight for `place`. `fill` is given each block of rows, with the index of its first, on any thread.
 pub fn assemble(
     outline: &Outline,
-    device: Device,
+    place: Placement,
     fill: impl Fn(usize, &mut Codes) -> Result<()> + Sync,
 ) -> Result<Weight> {
     let &Outline { format, n, k, .. } = outline;
     let sorting = format.act_order.then(|| Sorting::new(outline)).transpose()?;
     let stored = sorting.as_ref().map_or(outline, |sorting| &sorting.stored);
-    let (layout, magnitudes) = (Layout::new(stored.format, n, stored.k, device)?, Mutex::new(Magnitudes::ORDINARY));
-    let buffer = Buffer::build(layout.bytes(), device, Access::Constant, |bytes| {
+    let plain = Packing::new(format, [n, k], place.style()?);
+    let packing = Packing { stored_format: stored.format, stored_k: stored.k, ..plain };
+    let (layout, magnitudes) = (packing.buffer_layout(), Mutex::new(Magnitudes::ORDINARY));
+    let buffer = Buffer::build(layout.bytes(), place.home, Access::Constant, |bytes| {
         if let Some(sorting) = &sorting {
             bytes[layout.columns.clone()].copy_from_slice(bytemuck::cast_slice(&sorting.columns));
         }
@@ -67,16 +69,7 @@ pub fn assemble(
         })
     })?;
     let magnitudes = magnitudes.into_inner().expect("no holder panics");
-    Ok(Weight(Arc::new(Inner {
-        format,
-        n,
-        k,
-        stored_format: stored.format,
-        stored_k: stored.k,
-        layout,
-        magnitudes,
-        buffer,
-    })))
+    Ok(Weight::owning(Packing { magnitudes, ..packing }, buffer))
 }
 
 /// A quantized weight on the host, ready to give any of its rows.
@@ -91,8 +84,8 @@ pub(super) struct Unpacker<'a> {
 
 impl<'a> Unpacker<'a> {
     pub(super) fn new(weight: &'a Weight) -> Result<Self> {
-        let &Inner { format, n, k, stored_format, stored_k, ref layout, ref buffer, .. } = &*weight.0;
-        let (bytes, groups) = (buffer.to_host()?, layout.groups);
+        let (Packing { format, n, k, stored_format, stored_k, .. }, layout) = (weight.packing(), weight.layout());
+        let (bytes, groups) = (weight.0.buffer.to_host()?, layout.groups);
         let places = act_order::places(&bytes[layout.columns.clone()], if format.act_order { k } else { 0 })?;
         let group_index = places.iter().map(|&place| (place as usize / stored_format.group_len(k)) as u32).collect();
         let stored = Outline { format: stored_format, n, k: stored_k, groups, group_index: Vec::new() };

@@ -73,7 +73,7 @@ impl<'a> FromCodes<'a> {
     /// Checks the arrays and packs them on the device of the codes.
     pub fn build(self) -> Result<Weight> {
         let pack = |from: Codes| {
-            assemble(&from.outline(), self.codes.device, |first_row, to| {
+            assemble(&from.outline(), self.codes.device.into(), |first_row, to| {
                 transfer(&from, first_row..first_row + to.n, 0, to, 0);
                 Ok(())
             })

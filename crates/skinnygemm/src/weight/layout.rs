@@ -40,9 +40,19 @@ const PLANE_ALIGNMENT: usize = 256;
 const COLLIDING_PITCH: usize = 2048;
 const GAP: usize = 128;
 
-fn collides(pitch: usize, device: Device) -> Result<bool> {
-    let is_gfx11 = device.driver()?.is_some_and(|driver| driver.gpu().isa() == Some(Isa::Rdna3));
-    Ok(is_gfx11 && pitch > 0 && pitch.is_multiple_of(COLLIDING_PITCH))
+/// What the layout takes from the device whose kernels read it.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub(super) struct Style {
+    pub order: Order,
+    /// Whether rows that would collide in the cache get a gap.
+    pub has_gaps: bool,
+}
+
+impl Style {
+    pub(super) fn of(device: Device) -> Result<Self> {
+        let has_gaps = device.driver()?.is_some_and(|driver| driver.gpu().isa() == Some(Isa::Rdna3));
+        Ok(Self { order: Order::of(device), has_gaps })
+    }
 }
 
 /// The order of the codes in a tile.
@@ -104,6 +114,7 @@ impl<T> From<[T; 8]> for Planes<T> {
 
 #[derive(Clone, Debug)]
 pub(crate) struct Layout {
+    is_dense: bool,
     pub order: Order,
     /// Bytes from one row of a dense weight, or one strip of codes, to the next.
     pub pitch: usize,
@@ -134,15 +145,14 @@ impl Layout {
     }
 
     /// `format` and `k` are the stored ones.
-    pub(super) fn new(format: Format, n: usize, k: usize, device: Device) -> Result<Self> {
-        let order = Order::of(device);
+    pub(super) fn new(format: Format, n: usize, k: usize, Style { order, has_gaps }: Style) -> Self {
         let (bits, strips, is_dense) = (format.word_bits(), n.div_ceil(STRIP_ROWS), format.scaling.is_none());
         let code_bytes = |columns: usize| columns.div_ceil(Self::tile_columns(order, bits)) * order.tile_words() * 4;
         let high_bytes = |columns: usize| {
             columns.div_ceil(order.span_words() * 32 / STRIP_ROWS) * format.high_bits() * order.span_words() * 4
         };
         let pitch = if is_dense { Self::dense_pitch(k, bits / 8) } else { code_bytes(k) };
-        let gap = if collides(pitch, device)? { GAP } else { 0 };
+        let gap = if has_gaps && pitch > 0 && pitch.is_multiple_of(COLLIDING_PITCH) { GAP } else { 0 };
         let pitch = pitch + gap;
         let groups = if is_dense { 0 } else { format.groups(k) };
         let mut end = if is_dense { n * pitch } else { strips * pitch + code_bytes(SLACK_COLUMNS) };
@@ -154,7 +164,8 @@ impl Layout {
         let grid = |dtype: Option<DType>| strips * groups * STRIP_ROWS * dtype.map_or(0, DType::size);
         let super_groups = format.super_groups(k);
         let super_grid = strips * super_groups * STRIP_ROWS * DType::F16.size();
-        Ok(Self {
+        Self {
+            is_dense,
             order,
             gap,
             strips,
@@ -170,21 +181,31 @@ impl Layout {
             super_offsets: plane(format.offset_type.map_or(0, |_| super_grid)),
             globals: plane(usize::from(format.global_scale) * n * size_of::<f32>()),
             columns: plane(usize::from(format.act_order) * k * size_of::<u32>()),
-        })
+        }
+    }
+
+    /// Where `rows` start, which must be at a strip, and their layout from there. It ends where the whole does.
+    pub(super) fn part(&self, rows: Range<usize>) -> (usize, Self) {
+        let (strips, ranges) = (rows.len().div_ceil(STRIP_ROWS), self.ranges(rows));
+        let start = ranges[0].start;
+        let from_start = |range: Range<usize>| range.start - start..range.end - start;
+        let [_, high, scales, zeros, offsets, super_scales, super_offsets, globals] = ranges.map(from_start);
+        let columns = from_start(self.columns.clone());
+        (start, Self { strips, high, scales, zeros, offsets, super_scales, super_offsets, globals, columns, ..*self })
     }
 
     pub(super) fn bytes(&self) -> usize {
         self.columns.end
     }
 
-    /// Where each plane of a quantized weight has `rows`, which start a strip.
-    fn ranges(&self, rows: Range<usize>) -> [Range<usize>; 8] {
+    /// Where each plane has `rows`, which start a strip. A dense weight has only the first.
+    pub(super) fn ranges(&self, rows: Range<usize>) -> [Range<usize>; 8] {
         let (first, end) = (rows.start / STRIP_ROWS, rows.end.div_ceil(STRIP_ROWS).min(self.strips));
         let strips = |start: usize, pitch: usize| start + first * pitch..start + end * pitch;
         let grid = |plane: &Range<usize>| strips(plane.start, plane.len() / self.strips.max(1));
         let global = |row: usize| self.globals.end.min(self.globals.start + row * size_of::<f32>());
         [
-            strips(0, self.pitch),
+            if self.is_dense { rows.start * self.pitch..rows.end * self.pitch } else { strips(0, self.pitch) },
             strips(self.high.start, self.high_pitch),
             grid(&self.scales),
             grid(&self.zeros),

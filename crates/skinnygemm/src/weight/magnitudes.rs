@@ -39,6 +39,19 @@ impl Magnitudes {
     pub(crate) const ORDINARY: Self =
         Self { fit_f16: true, fit_bf16: true, leave_headroom: true, leave_f16_headroom: true };
 
+    pub(super) fn facts(self) -> [bool; 4] {
+        [self.fit_f16, self.fit_bf16, self.leave_headroom, self.leave_f16_headroom]
+    }
+
+    pub(super) fn from_facts([fit_f16, fit_bf16, leave_headroom, leave_f16_headroom]: [bool; 4]) -> Self {
+        Self { fit_f16, fit_bf16, leave_headroom, leave_f16_headroom }
+    }
+
+    /// Without `fit_f16`, which ordinary weights differ in, unless x has that type.
+    pub(super) fn for_input(self, dtype: DType) -> Self {
+        Self { fit_f16: self.fit_f16 && dtype == DType::F16, ..self }
+    }
+
     /// What holds for the rows of both.
     pub(super) fn and(self, other: Self) -> Self {
         Self {

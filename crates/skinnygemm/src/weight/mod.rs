@@ -1,4 +1,4 @@
-//! Weights that the library owns, packed for their device.
+//! Weights, packed for their device.
 
 mod act_order;
 mod blocks;
@@ -9,7 +9,9 @@ mod grammar;
 mod import;
 mod layout;
 mod magnitudes;
+mod memory;
 mod pack;
+mod packing;
 mod parts;
 mod patch;
 mod plain;
@@ -27,28 +29,29 @@ pub use format::{Element, Format, Scaling};
 pub use import::FromCodes;
 pub(crate) use layout::{Layout, STRIP_ROWS};
 pub(crate) use magnitudes::Magnitudes;
+pub use memory::Placement;
+pub use packing::Packing;
 pub use plain::{read_codes, read_floats};
 pub use saved::read_header;
 
 use self::blocks::Unpacker;
+use self::layout::Order;
 use crate::driver::Access;
 use crate::error::{Result, ensure, error};
 use crate::limits::MOST_SIZE;
 use crate::tensor::{Buffer, Device, View, filled_vec};
 
 struct Inner {
-    format: Format,
-    n: usize,
-    k: usize,
-    /// What kernels see. With act-order, the columns are sorted into groups of one size.
-    stored_format: Format,
-    stored_k: usize,
+    packing: Packing,
     layout: Layout,
-    magnitudes: Magnitudes,
+    /// The bytes before `buffer` that belong to other weights in the same memory.
+    start: usize,
     buffer: Buffer,
 }
 
-/// An `[N, K]` weight, packed once for every batch size. It never changes, and clones share its memory.
+/// An `[N, K]` weight, packed once for every batch size. The library never changes it, and clones share its memory.
+///
+/// That memory is the library's, or after [`pack_into`](Self::pack_into) your own.
 #[derive(Clone)]
 pub struct Weight(Arc<Inner>);
 
@@ -69,16 +72,20 @@ fn matrix_shape(name: &str, view: &View<'_>) -> Result<(usize, usize)> {
 }
 
 impl Weight {
+    fn owning(packing: Packing, buffer: Buffer) -> Self {
+        Self(Arc::new(Inner { packing, layout: packing.buffer_layout(), start: 0, buffer }))
+    }
+
     /// Rounds a float `[N, K]` array to `format`, on the array's device.
     ///
     /// Each group's scale is the smallest that covers its range, so no value is clipped. Unless the
     /// format names their type, scales have the array's type if that has 16 bits, and f32 otherwise.
     pub fn quantize<'a>(array: impl Into<View<'a>>, format: Format) -> Result<Self> {
         let array = array.into();
-        Self::quantize_for(&array, format, array.device).map_err(|cause| cause.during("quantize"))
+        Self::quantize_for(&array, format, array.device.into()).map_err(|cause| cause.during("quantize"))
     }
 
-    pub(crate) fn quantize_for(array: &View<'_>, format: Format, device: Device) -> Result<Self> {
+    pub(crate) fn quantize_for(array: &View<'_>, format: Format, place: Placement) -> Result<Self> {
         let (n, k) = matrix_shape("the array", array)?;
         ensure!(
             array.dtype.is_float(),
@@ -87,8 +94,8 @@ impl Weight {
             array.dtype
         );
         array.on_host(|host| match format.scaling {
-            None => dense::convert(host, array.dtype, &Outline::new(format, n, k)?, device),
-            Some(_) => quantize::quantize(host, array.dtype, [n, k], format, device),
+            None => dense::convert(host, array.dtype, &Outline::new(format, n, k)?, place),
+            Some(_) => quantize::quantize(host, array.dtype, [n, k], format, place),
         })
     }
 
@@ -104,24 +111,35 @@ impl Weight {
     /// `None` for a dense weight.
     pub(crate) fn unpack(&self) -> Result<Option<Codes>> {
         let unpack = |_| match Unpacker::new(self)? {
-            empty if self.0.n == 0 => empty.outline.blank(0),
-            from => Ok(from.rows(0..self.0.n)?.0),
+            empty if self.0.packing.n == 0 => empty.outline.blank(0),
+            from => Ok(from.rows(0..self.0.packing.n)?.0),
         };
         self.format().scaling.map(unpack).transpose()
     }
 
     /// The same weight on `device`, repacked without loss. On its own device it is not copied.
     pub fn to_device(&self, device: Device) -> Result<Self> {
-        if device == self.device() { Ok(self.clone()) } else { self.copy_to(device) }
+        self.placed(device.into())
     }
 
-    pub(crate) fn copy_to(&self, device: Device) -> Result<Self> {
-        let (own, layout) = (&self.0.layout, Layout::new(self.0.stored_format, self.0.n, self.0.stored_k, device)?);
-        if layout.pitch != own.pitch || (layout.order != own.order && self.format().scaling.is_some()) {
-            return self.part(0..self.0.n, 0..self.0.k, device);
+    /// It is copied unless it is there already, in a buffer of its own.
+    pub(crate) fn placed(&self, place: Placement) -> Result<Self> {
+        let is_there = place.home == self.device() && self.has_plain_copy(place)?;
+        if is_there { Ok(self.clone()) } else { self.copy_to(place) }
+    }
+
+    /// Whether a copy of its buffer is a copy of the weight for `place`.
+    fn has_plain_copy(&self, place: Placement) -> Result<bool> {
+        Ok(self.0.packing.has_style(place.style()?) && !self.0.packing.shares_its_buffer())
+    }
+
+    pub(crate) fn copy_to(&self, place: Placement) -> Result<Self> {
+        let [n, k] = self.shape();
+        if !self.has_plain_copy(place)? {
+            return self.part(0..n, 0..k, place);
         }
-        let buffer = self.0.buffer.copy_to(device, Access::Constant)?;
-        Ok(Self(Arc::new(Inner { layout, buffer, ..*self.0 })))
+        let packing = Packing { style: place.style()?, ..self.0.packing };
+        Ok(Self::owning(packing, self.0.buffer.copy_to(place.home, Access::Constant)?))
     }
 
     /// The values as a row-major `[N, K]` matrix, each rounded once to f32.
@@ -129,19 +147,19 @@ impl Weight {
         if self.format().scaling.is_none() {
             return dense::values(self);
         }
-        let mut values = filled_vec(0f32, self.0.n * self.0.k)?;
+        let mut values = filled_vec(0f32, self.0.packing.n * self.0.packing.k)?;
         Unpacker::new(self)?.for_each_row(&mut values, Codes::dequantize)?;
         Ok(values)
     }
 
     /// `[N, K]`.
     pub fn shape(&self) -> [usize; 2] {
-        [self.0.n, self.0.k]
+        [self.0.packing.n, self.0.packing.k]
     }
 
     /// The full format, with the type of the scales.
     pub fn format(&self) -> Format {
-        self.0.format
+        self.0.packing.format
     }
 
     /// Where the weight is.
@@ -151,7 +169,16 @@ impl Weight {
 
     /// The memory that it holds, padding included.
     pub fn nbytes(&self) -> usize {
-        self.0.buffer.len()
+        self.0.packing.alone().buffer_bytes()
+    }
+
+    pub(crate) fn packing(&self) -> Packing {
+        self.0.packing
+    }
+
+    /// Whether it is on the host, but packed for a GPU.
+    pub(crate) fn is_staged(&self) -> bool {
+        self.format().scaling.is_some() && self.0.layout.order != Order::of(self.device())
     }
 
     pub(crate) fn address(&self) -> usize {
@@ -160,12 +187,12 @@ impl Weight {
 
     /// The format of the packed codes.
     pub(crate) fn stored_format(&self) -> Format {
-        self.0.stored_format
+        self.0.packing.stored_format
     }
 
     /// The columns of the packed codes.
     pub(crate) fn stored_k(&self) -> usize {
-        self.0.stored_k
+        self.0.packing.stored_k
     }
 
     pub(crate) fn layout(&self) -> &Layout {
@@ -173,7 +200,7 @@ impl Weight {
     }
 
     pub(crate) fn magnitudes(&self) -> Magnitudes {
-        self.0.magnitudes
+        self.0.packing.magnitudes
     }
 }
 

@@ -5,18 +5,17 @@ use std::ops::Range;
 use super::blocks::{Unpacker, assemble};
 use super::codes::Outline;
 use super::regroup::transfer;
-use super::{Weight, dense};
+use super::{Placement, Weight, dense};
 use crate::error::{Result, ensure, error};
-use crate::tensor::Device;
 
 /// Packs rows of `parts`, one below the other, from `first_row` and `first_column` on.
 fn repack(
     parts: &[Unpacker<'_>],
     [first_row, first_column]: [usize; 2],
     to: &Outline,
-    device: Device,
+    place: Placement,
 ) -> Result<Weight> {
-    assemble(to, device, |block_start, codes| {
+    assemble(to, place, |block_start, codes| {
         let (wanted, mut top) = (first_row + block_start..first_row + block_start + codes.n, 0);
         for part in parts {
             let (start, end) = (wanted.start.max(top), wanted.end.min(top + part.outline.n));
@@ -45,19 +44,19 @@ impl Weight {
             ["rows", "columns"][dim]
         );
         let [rows, columns] = if dim == 0 { [start..start + length, 0..k] } else { [0..n, start..start + length] };
-        self.part(rows, columns, self.device()).map_err(|cause| cause.during("narrow"))
+        self.part(rows, columns, self.device().into()).map_err(|cause| cause.during("narrow"))
     }
 
-    pub(super) fn part(&self, rows: Range<usize>, columns: Range<usize>, device: Device) -> Result<Self> {
+    pub(super) fn part(&self, rows: Range<usize>, columns: Range<usize>, place: Placement) -> Result<Self> {
         if self.format().scaling.is_none() {
-            return dense::join(&[self], rows, columns, device);
+            return dense::join(&[self], rows, columns, place);
         }
         let from = Unpacker::new(self)?;
         let (corner, mut outline) = ([rows.start, columns.start], from.outline.of_rows(rows));
         if columns.len() < outline.k {
             outline = outline.of_columns(columns)?;
         }
-        repack(&[from], corner, &outline, device)
+        repack(&[from], corner, &outline, place)
     }
 
     /// The rows of `weights`, one after the other, with exactly the same values.
@@ -86,13 +85,18 @@ impl Weight {
         }
         if first.format().scaling.is_none() {
             let n = weights.iter().map(|weight| weight.shape()[0]).sum();
-            return dense::join(weights, 0..n, 0..first.shape()[1], first.device());
+            return dense::join(weights, 0..n, 0..first.shape()[1], first.device().into());
         }
         let parts = weights.iter().map(|weight| Unpacker::new(weight)).collect::<Result<Vec<_>>>()?;
         let tops = parts.iter().filter(|part| part.outline.n > 0).map(|part| part.rows(0..1));
         let tops: Vec<_> =
             tops.map(|top| top.map(|(it, _)| (it.scales, it.zeros, it.offsets))).collect::<Result<_>>()?;
         let outlines: Vec<_> = parts.iter().map(|part| &part.outline).collect();
-        repack(&parts, [0, 0], &Outline::joined(&outlines, tops.iter().all(|top| *top == tops[0]))?, first.device())
+        repack(
+            &parts,
+            [0, 0],
+            &Outline::joined(&outlines, tops.iter().all(|top| *top == tops[0]))?,
+            first.device().into(),
+        )
     }
 }

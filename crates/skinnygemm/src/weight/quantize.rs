@@ -1,12 +1,12 @@
 //! Rounds floats to the nearest code, with scales from each group's range.
 
-use super::Weight;
 use super::blocks::assemble;
 use super::codes::{Codes, Outline};
 use super::format::{Element, Format};
+use super::{Placement, Weight};
 use crate::dtype::{DType, to_odd_f32};
 use crate::error::{Result, ensure};
-use crate::tensor::{Device, HostView, filled_vec};
+use crate::tensor::{HostView, filled_vec};
 use crate::threads::Pool;
 
 /// The least and greatest of some values.
@@ -177,14 +177,14 @@ pub(super) fn quantize(
     dtype: DType,
     [n, k]: [usize; 2],
     format: Format,
-    device: Device,
+    place: Placement,
 ) -> Result<Weight> {
     ensure!(!format.act_order, InvalidArgument, "{format} needs an index of groups; give one to from_codes");
     let format = format.for_array(if dtype.size() == 2 { dtype } else { DType::F32 });
     let ranges = ranges(array, n, k, format)?;
     let global = if format.global_scale { global_scale(&ranges, format) } else { 1.0 };
     ensure!(global.is_finite(), InvalidArgument, "the values need a global scale beyond the range of f32");
-    assemble(&Outline::new(format, n, k)?, device, |first_row, codes| {
+    assemble(&Outline::new(format, n, k)?, place, |first_row, codes| {
         let mut values = filled_vec(0.0, k)?;
         for row in 0..codes.n {
             choose_grid(&ranges[(first_row + row) * codes.groups..][..codes.groups], global, codes, row)?;

@@ -4,7 +4,7 @@ use super::blocks::{Unpacker, assemble};
 use super::codes::{Codes, Outline};
 use super::format::Format;
 use super::plain::{read_codes, read_floats, write_codes, write_floats};
-use super::{Weight, dense};
+use super::{Placement, Weight, dense};
 use crate::dtype::DType;
 use crate::error::{Result, ensure, error};
 use crate::tensor::{Device, filled_vec};
@@ -109,7 +109,7 @@ impl Weight {
             from.for_each_row(&mut bytes[start..], |codes, row, to| write_row(codes, row, parts, to))?;
             return Ok(bytes);
         }
-        let outline = Outline::new(self.format(), self.0.n, self.0.k)?;
+        let outline = Outline::new(self.format(), self.0.packing.n, self.0.packing.k)?;
         let ((mut bytes, start), from) = (with_header(&outline)?, self.0.buffer.to_host()?);
         let rows = bytes[start..].chunks_mut(row_parts(&outline)[0].max(1));
         rows.zip(from.chunks(self.layout().pitch.max(1))).for_each(|(to, from)| to.copy_from_slice(&from[..to.len()]));
@@ -118,17 +118,21 @@ impl Weight {
 
     /// Reads what [`to_bytes`](Self::to_bytes) wrote, and packs it for `device`.
     pub fn from_bytes(bytes: &[u8], device: Device) -> Result<Self> {
+        Self::from_bytes_for(bytes, device.into())
+    }
+
+    pub(crate) fn from_bytes_for(bytes: &[u8], place: Placement) -> Result<Self> {
         let (outline, rows) = read_header(bytes)?;
         let parts = row_parts(&outline);
         let len: usize = parts.iter().sum();
         let row = |row: usize| &rows[row * len..][..len];
         if outline.format.scaling.is_none() {
-            return dense::assemble(&outline, device, |i, to| {
+            return dense::assemble(&outline, place, |i, to| {
                 to.copy_from_slice(row(i));
                 Ok(())
             });
         }
-        assemble(&outline, device, |first_row, codes| {
+        assemble(&outline, place, |first_row, codes| {
             (0..codes.n).for_each(|i| read_row(row(first_row + i), parts, codes, i));
             Ok(())
         })

@@ -33,6 +33,12 @@ pub(super) fn allocate(len: usize, alignment: usize, access: Access) -> Result<u
     Ok(address)
 }
 
+pub(super) fn declare_constant(address: usize) {
+    if let Some((_, allocation)) = ALLOCATIONS.write().unwrap().range_mut(..=address).next_back() {
+        allocation.access = Access::Constant;
+    }
+}
+
 pub(super) fn free(address: usize) {
     ALLOCATIONS.write().unwrap().remove(&address).expect("an allocation is freed once");
 }

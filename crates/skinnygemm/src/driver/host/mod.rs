@@ -77,6 +77,10 @@ impl Driver for HostModel {
         memory::allocate(bytes, 16, access)
     }
 
+    fn declare_constant(&self, address: usize) {
+        memory::declare_constant(address);
+    }
+
     unsafe fn free(&self, address: usize) {
         memory::free(address);
     }

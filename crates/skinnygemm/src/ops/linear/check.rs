@@ -136,7 +136,10 @@ impl<'a> Operands<'a> {
     }
 
     fn check_out(&self, out: &View<'_>, output: &Output) -> Result<Matrix> {
-        let weight = if let Source::Borrowed(view) = &self.weight.0 { Some(view) } else { None };
+        let weight = match &self.weight.0 {
+            Source::Borrowed(view) => view.clone(),
+            Source::Owned(weight) => weight.memory(),
+        };
         let [x_scale, weight_scale, out_scale] =
             [&self.x_scale, &self.weight_scale, &self.out_scale].map(|scale| scale.as_ref().and_then(Scale::view));
         // Each element is read just before it is written, by the same thread.
@@ -147,7 +150,7 @@ impl<'a> Operands<'a> {
         let inputs = [
             ("residual without being the same view", self.residual.as_ref().filter(|it| !is_out(it))),
             ("x", Some(&self.x)),
-            ("weight", weight),
+            ("weight", Some(&weight)),
             ("bias", self.bias.as_ref()),
             ("x_scale", x_scale),
             ("weight_scale", weight_scale),
@@ -230,6 +233,7 @@ impl<'a> Operands<'a> {
             }
             Source::Owned(weight) => {
                 check_device("weight", weight.device(), self.x.device)?;
+                ensure!(!weight.is_staged(), InvalidArgument, "weight is on cpu, but packed for a GPU; move it to one");
                 match weight.format().dense_type() {
                     Some(dtype) => CallWeight::Dense {
                         matrix: Matrix::row_major(weight.address(), dtype, n, weight.layout().pitch),

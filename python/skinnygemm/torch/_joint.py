@@ -1,0 +1,172 @@
+"""One call for several layers with the same input. They stay what they are, and only their weights move together."""
+
+import contextlib
+from typing import Any, NamedTuple
+
+import torch
+from torch.nn.modules import module as _modules
+
+from skinnygemm import _core
+from skinnygemm._errors import ArgumentError
+from skinnygemm.torch import _contents, _operator
+from skinnygemm.torch._linear import Linear, autocast, is_quantized, needs_operator
+from skinnygemm.torch._tensor import PackedTensor
+
+
+def is_watched(module: Any) -> bool:
+    """Whether a hook would see a call of it."""
+    own = len(module._forward_hooks) + len(module._forward_pre_hooks)
+    return own + len(_modules._global_forward_hooks) + len(_modules._global_forward_pre_hooks) > 0
+
+
+def is_untouched(module: Any) -> bool:
+    """Whether a call of it would run the ``forward`` of its class, and nothing else."""
+    return not is_watched(module) and "forward" not in module.__dict__
+
+
+def obstacle(layers: list[Any]) -> str | None:
+    """Why the weights of these cannot be joined."""
+    if not all(type(it) is Linear and not it.transposed and "weight" in it._parameters for it in layers):
+        return "not all of its projections are patched"
+    if any(it.weight.is_meta for it in layers):
+        return "its weights are on the meta device"
+    if not all(type(it.weight) is torch.nn.Parameter or getattr(it.weight, "_whole_contents", None) for it in layers):
+        return "a weight is no plain parameter"
+    kinds = {
+        (
+            it.weight.shape[1],
+            it.batch_invariant,
+            it.weight.format if is_quantized(it.weight) else it.weight.dtype,
+            type(it.weight),
+            it.weight.device,
+            None if it.bias is None else it.bias.dtype,
+        )
+        for it in layers
+    }
+    return "its projections differ in format, size or bias" if len(kinds) > 1 else None
+
+
+def _lie_together(tensors: list[Any]) -> bool:
+    if any(isinstance(it, PackedTensor) for it in tensors):
+        contents = [getattr(it, "_whole_contents", None) for it in tensors]
+        return None not in contents and _contents.are_joined(contents)  # type: ignore[arg-type]
+    storage, ends = tensors[0].untyped_storage(), [it.data_ptr() + it.nbytes for it in tensors]
+    are_whole = all(it.is_contiguous() and it.untyped_storage() is storage for it in tensors)
+    return are_whole and ends[:-1] == [it.data_ptr() for it in tensors[1:]]
+
+
+def _bring_together(tensors: list[Any]) -> None:
+    if _lie_together(tensors):
+        return
+    if len(set(map(id, tensors))) < len(tensors):
+        raise _contents.CannotJoinError("a projection shares its weight")
+    if isinstance(tensors[0], PackedTensor):
+        _contents.join([it._contents for it in tensors])
+        return
+    with torch.inference_mode(tensors[0].is_inference()):
+        parts = torch.cat([it.data for it in tensors]).split([len(it) for it in tensors])
+    for tensor, part in zip(tensors, parts, strict=True):
+        tensor.data = part
+
+
+def join(layers: list[Any]) -> None:
+    """Move the weights of layers that have no ``obstacle`` into one buffer, and their biases into another."""
+    _bring_together([it.weight for it in layers])
+    if layers[0].bias is not None:
+        _bring_together([it.bias for it in layers])
+
+
+def join_again(layers: list[Any]) -> None:
+    """Apart, they give the same results in more calls. So it is no error if an edit keeps them from joining."""
+    layers = [getattr(it, "base_layer", it) for it in layers]
+    if obstacle(layers) is None:
+        with contextlib.suppress(_contents.CannotJoinError):
+            join(layers)
+
+
+class Operands(NamedTuple):
+    layers: list[Any]
+    weights: list[Any]
+    biases: list[Any]
+
+
+class Joint(torch.nn.Module):
+    """The children ``names`` of a block as one layer. It has no state, and is not among the block's modules."""
+
+    def __init__(self, block: torch.nn.Module, names: tuple[str, ...]) -> None:
+        super().__init__()
+        # In a tuple, so that the block does not become a child.
+        self._home = block, names
+
+    def layers(self) -> list[Any]:
+        block, names = self._home
+        return [block._modules.get(name) for name in names]
+
+    def operands(self) -> Operands | None:
+        """None if one call would not do what theirs do."""
+        layers, weights, biases = self.layers(), [], []
+        for layer in layers:
+            if (
+                type(layer) is not Linear
+                or not is_untouched(layer)
+                or layer.batch_invariant != layers[0].batch_invariant
+            ):
+                return None
+            weight, bias = layer.operands()
+            weights.append(weight)
+            if bias is not None:
+                biases.append(bias)
+        return Operands(layers, weights, biases) if len(biases) in (0, len(weights)) else None
+
+    def forward(self, input: torch.Tensor, *, activation: str | None = None, operands: Operands | None = None) -> Any:
+        """The results of the layers, side by side. ``activation`` is a gated one of ``linear``."""
+        operands = self.operands() if operands is None else operands
+        if operands is None and activation is None:
+            return torch.cat([layer(input) for layer in self.layers()], -1)
+        if operands is None:
+            raise ArgumentError(f"{' or '.join(self._home[1])} has been replaced or has hooks; call the block itself")
+        layers, weights, biases = operands
+        if torch._C._is_any_autocast_enabled():
+            input, weights = autocast(input, weights)
+        if needs_operator(weights[0]):
+            return _operator.linear(input, weights, "", biases, None, activation, layers[0].batch_invariant, None)
+        return _operator.compute(input, weights, biases, None, activation, layers[0].batch_invariant, None)
+
+    def _whole(self, name: str) -> Any:
+        tensors = [getattr(layer, name) for layer in self.layers()]
+        if tensors[0] is None or is_quantized(tensors[0]):
+            return None if tensors[0] is None else _core.Weight.concat(tensors)
+        if not _lie_together(tensors):
+            raise ArgumentError(f"the {name} of {' or '.join(self._home[1])} has been replaced; read each layer's own")
+        return tensors[0].detach().as_strided((sum(map(len, tensors)), *tensors[0].shape[1:]), tensors[0].stride())
+
+    @property
+    def weight(self) -> Any:
+        """A view of all the rows, or if they are packed a ``Weight`` with their values."""
+        return self._whole("weight")
+
+    @property
+    def bias(self) -> Any:
+        return self._whole("bias")
+
+    @property
+    def in_features(self) -> int:
+        return int(self.layers()[0].in_features)
+
+    @property
+    def out_features(self) -> int:
+        return sum(layer.out_features for layer in self.layers())
+
+    def are_joined(self) -> bool:
+        layers = [getattr(it, "base_layer", it) for it in self.layers()]
+        return all(type(it) is Linear for it in layers) and _lie_together([it.weight for it in layers])
+
+    # A copy of a parameter has memory of its own. The block may not be there yet when this is restored, but they are.
+    def __getstate__(self) -> dict[str, Any]:
+        return {**super().__getstate__(), "joined": self.layers() if self.are_joined() else None}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        layers = state.pop("joined")
+        super().__setstate__(state)
+        if layers is not None and all("_parameters" in getattr(it, "__dict__", ()) for it in layers):
+            join_again(layers)

@@ -1,0 +1,248 @@
+"""Our quantizer for transformers' loader.
+
+The loader hands over one weight at a time. A dense one is quantized, and for a placeholder the saved weight is read.
+Either way a ``PackedTensor`` goes into the model's own layer. Layers are swapped last, once accelerate has placed them.
+"""
+
+import functools
+import re
+from collections.abc import Iterable
+from typing import Any
+
+import torch
+from transformers.core_model_loading import ConversionOps, WeightConverter
+from transformers.quantizers.auto import register_quantization_config, register_quantizer
+from transformers.quantizers.base import HfQuantizer
+from transformers.utils.quantization_config import QuantizationConfigMixin
+
+from skinnygemm import _core
+from skinnygemm._errors import CheckpointError, Error
+from skinnygemm.torch import _choice, _experts, _offload, _patch
+from skinnygemm.torch._contents import CPU
+from skinnygemm.torch._folder import Folder
+from skinnygemm.torch._linear import Linear, is_conv1d
+from skinnygemm.torch._state import is_placeholder
+from skinnygemm.torch._tensor import SAVED_KEY, PackedTensor, quantized
+
+METHOD = "skinnygemm"
+
+
+@register_quantization_config(METHOD)  # type: ignore[no-untyped-call,untyped-decorator,unused-ignore]
+class SkinnygemmConfig(QuantizationConfigMixin):
+    """The ``quantization_config`` that makes transformers' ``from_pretrained`` do what ``patch`` does, as it loads."""
+
+    __module__ = "skinnygemm.torch"
+    quant_method: Any
+
+    def __init__(
+        self,
+        format: str | _core.Format | None,
+        skip: Iterable[str] = (),
+        *,
+        fuse: bool = False,
+        batch_invariant: bool = False,
+    ) -> None:
+        self.quant_method = METHOD
+        self.format = None if format is None else str(_core.Format(format))
+        self.skip = _choice.as_patterns("SkinnygemmConfig", skip)
+        self.fuse, self.batch_invariant = bool(fuse), bool(batch_invariant)
+
+    @classmethod
+    def from_dict(cls, config_dict: dict[str, Any], *args: Any, **kwargs: Any) -> Any:
+        keys = {key: value for key, value in config_dict.items() if key != "quant_method"}
+        return super().from_dict(keys, *args, **kwargs)  # type: ignore[no-untyped-call]
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, SkinnygemmConfig) and vars(self) == vars(other)
+
+
+def _matrix_shape(module: Any) -> tuple[int, ...]:
+    return tuple(module.weight.shape[:: -1 if is_conv1d(module) else 1])
+
+
+def _check_shape(key: str, found: Any, wanted: Any) -> None:
+    if tuple(found) != tuple(wanted):
+        raise CheckpointError(f"{key!r} has shape {list(found)}, but the config asks for {list(wanted)}")
+
+
+class _Load(ConversionOps):
+    """One model's way through the loader, from its skeleton on."""
+
+    def __init__(self, model: Any, config: SkinnygemmConfig, files: Iterable[str], is_saved: bool) -> None:
+        self.folder, self.is_saved, self.prefix = Folder(files), is_saved, f"{model.base_model_prefix}."
+        self.format = None if config.format is None or is_saved else _core.Format(config.format)
+        self.device_map: dict[str, Any] = {}
+        self.shapes = {key: it.shape for key, it in model.state_dict().items() if isinstance(it, torch.Tensor)}
+        self.error: Exception | None = None
+        # What the hook of each layer on the disk is to fetch from us.
+        self.on_disk: dict[str, dict[str, torch.Tensor]] = {}
+        self._check_placeholders()
+
+        names = list(_choice.linear_layers(model))
+        # A saved model may come back as another class, which has only some of its layers.
+        skip = [it for it in config.skip if not is_saved or it in names]
+        self.skipped = set(skip) if is_saved else _choice.matching("SkinnygemmConfig", skip, names)
+        chosen, _ = _choice.choose(model, self.skipped, quantizes=True, is_skeleton=True)
+        tied = _choice.ties(model, chosen, model.all_tied_weights_keys)
+        self.keys = {f"{name}.weight" for name in chosen if is_saved or (self.format and name not in tied)}
+        for name, module in model.named_modules() if is_saved else ():
+            if _experts.is_stack(module):
+                self.keys |= {f"{name}.{stack}" for stack, it in module.named_parameters(recurse=False) if it.ndim == 3}
+        biases = self.folder.places.keys() & {f"{it}.bias" for it in self.folder.saved_layers()}
+        ours = [f"{re.escape(it)}$" for it in (SAVED_KEY, *biases)]
+        model._keys_to_ignore_on_load_unexpected = {*(model._keys_to_ignore_on_load_unexpected or ()), *ours}
+        self.bytes_per_element = functools.cache(self._bytes_per_element)
+
+    def _check_placeholders(self) -> None:
+        """Without one, the loader never asks for a saved weight."""
+        for name in self.folder.saved_layers():
+            if not self.is_saved or not {f"{name}.weight", name.rpartition(".")[0]} & self.folder.places.keys():
+                raise CheckpointError(
+                    f"{name!r} is a saved weight, but the folder is not marked for transformers' loader; "
+                    f"load it with sg.torch.from_pretrained, and save it again with save_pretrained"
+                )
+
+    def _bytes_per_element(self, k: int) -> float:
+        assert self.format is not None
+        return float(quantized(torch.zeros(16, k, device=CPU), self.format).element_size())
+
+    def element_size(self, model: Any, key: str, parameter: torch.Tensor) -> float:
+        """What the loader plans a device's memory by."""
+        if key in self.keys and not self.is_saved:
+            return self.bytes_per_element(_matrix_shape(model.get_submodule(key.removesuffix(".weight")))[1])
+        sizes = map(self.folder.saved_bytes, (key, self.prefix + key, key.removeprefix(self.prefix)))
+        return (max(sizes) / max(parameter.numel(), 1) if key in self.keys else 0) or parameter.element_size()
+
+    def _adopt(self, layer: str, weight: Any, bias: Any) -> bool:
+        """Whether the weight is for the disk. The loader would write its dense values there."""
+        weight._contents.layer, weight._is_hf_initialized = layer, True
+        if _offload.place_of(self.device_map, f"{layer}.weight") == "disk":
+            weight._contents.move_to_file(None)
+            self.on_disk[layer] = {"weight": weight} | ({} if bias is None or bias.is_meta else {"bias": bias.detach()})
+        return layer in self.on_disk
+
+    def _runs_on(self, tensor: torch.Tensor) -> torch.device:
+        return _offload.main_device(self.device_map) if tensor.is_cpu else tensor.device
+
+    def _read(self, layer: str, placeholder: torch.Tensor) -> tuple[PackedTensor, torch.Tensor | None]:
+        bias = self.folder.bias(layer)
+        weight = self.folder.weight(layer, placeholder.device, placeholder.dtype, self._runs_on(placeholder))
+        return weight, None if bias is None else bias.to(placeholder)
+
+    def _read_experts(self, stack: Any, key: str, layers: list[str], placeholder: torch.Tensor) -> None:
+        experts = [Linear(*self._read(it, placeholder)) for it in layers]
+        for i, expert in enumerate(experts):
+            shape = expert.weight.shape[:: -1 if stack.is_transposed else 1]
+            _check_shape(key, (len(experts), *shape), self.shapes[key])
+            self._adopt(f"{key}.{i}", expert.weight, expert.bias)
+        _experts.install(stack, key.rpartition(".")[2], experts)
+
+    def _pack(self, model: Any, key: str, tensor: torch.Tensor, source: str) -> torch.Tensor | None:
+        """The parameter for ``key``, or None if this has put it into the model. ``source`` is its key in the files."""
+        path = key.rpartition(".")[0]
+        module = model.get_submodule(path)
+        layers = self.folder.layers_of(source) if self.is_saved and is_placeholder(tensor) else []
+        if layers and _experts.is_stack(module):
+            self._read_experts(module, key, layers, tensor)
+            return None
+        if layers:
+            weight, bias = self._read(layers[0], tensor)
+            _check_shape(key, weight.shape, _matrix_shape(module))
+            # A quantized checkpoint can bring a bias that the architecture lacks.
+            if module.bias is None and bias is not None:
+                module.bias = torch.nn.Parameter(bias, requires_grad=False)
+                module.bias._is_hf_initialized = True
+        else:
+            _check_shape(key, tensor.shape, self.shapes[key])
+            if self.format is None:
+                return tensor
+            try:
+                weight = quantized(tensor.T if is_conv1d(module) else tensor, self.format, self._runs_on(tensor))
+            except Error as error:
+                raise type(error)(f"SkinnygemmConfig: {path!r}: {error}") from None
+            self.folder.release(source)
+        module.weight = weight
+        return None if self._adopt(path, weight, module.bias) else weight
+
+    def _pack_unless_failed(self, model: Any, key: str, tensor: torch.Tensor, source: str) -> torch.Tensor | None:
+        """The loader would turn an error into a line of its report, so it is kept for ``finish``."""
+        try:
+            if self.error is None:
+                return self._pack(model, key, tensor, source)
+        except (Error, torch.OutOfMemoryError) as error:
+            self.error = error
+        return None
+
+    def convert(self, input_dict: dict[str, Any], *args: Any, **context: Any) -> dict[str, Any]:
+        results = {}
+        for key, value in input_dict.items():
+            result = value[0] if isinstance(value, list) else value
+            if key in self.keys:
+                result = self._pack_unless_failed(context["model"], key, result, context["source_patterns"][0])
+                context["missing_keys"].discard(key)
+            if result is not None:
+                results[key] = result
+        return results
+
+    def finish(self, model: Any, config: SkinnygemmConfig) -> None:
+        if self.error is not None:
+            raise self.error
+        # With a quantizer, some versions of transformers check no shape at all.
+        for key, tensor in [*model.named_parameters(), *model.named_buffers()]:
+            if key in self.shapes and not isinstance(tensor, PackedTensor):
+                _check_shape(key, tensor.shape, self.shapes[key])
+        for name, tensors in self.on_disk.items():
+            _offload.serve(_offload.offloader(model.get_submodule(name)), tensors)
+        _patch.swap(model, None, self.skipped)
+        _patch.finish(model, config.fuse, config.batch_invariant)
+
+
+@register_quantizer(METHOD)  # type: ignore[no-untyped-call,untyped-decorator,unused-ignore]
+class SkinnygemmQuantizer(HfQuantizer):
+    quantization_config: SkinnygemmConfig
+
+    def __init__(self, quantization_config: SkinnygemmConfig, **kwargs: Any) -> None:
+        super().__init__(quantization_config, **kwargs)
+        # The loader passes weights through `get_quantize_ops` only if it takes them for dense.
+        self.is_saved, self.pre_quantized = self.pre_quantized, False
+        self.load: _Load | None = None
+
+    def _process_model_before_weight_loading(self, model: Any, **kwargs: Any) -> None:
+        self.load = _Load(model, self.quantization_config, kwargs.get("checkpoint_files") or (), self.is_saved)
+        self.validate_environment(device_map=kwargs.get("device_map"))
+
+    def validate_environment(self, *args: Any, **kwargs: Any) -> None:
+        """This is how a quantizer learns what ``device_map="auto"`` came to."""
+        if self.load is not None and isinstance(kwargs.get("device_map"), dict):
+            self.load.device_map = kwargs["device_map"]
+
+    def update_weight_conversions(self, weight_conversions: list[Any], *args: Any, **kwargs: Any) -> list[Any]:
+        """A saved model has its tensors as the model does, and a placeholder could not be cut or joined."""
+        return [it for it in weight_conversions if not (self.is_saved and isinstance(it, WeightConverter))]
+
+    def param_needs_quantization(self, model: Any, param_name: str, **kwargs: Any) -> bool:
+        return self.load is not None and param_name in self.load.keys
+
+    def param_element_size(self, model: Any, param_name: str, param: torch.Tensor) -> float:
+        return param.element_size() if self.load is None else self.load.element_size(model, param_name, param)
+
+    def get_quantize_ops(self) -> Any:
+        return self.load
+
+    def _process_model_after_weight_loading(self, model: Any, **kwargs: Any) -> Any:
+        # The model keeps its quantizer, and is pickled with it.
+        load, self.load = self.load, None
+        assert load is not None
+        load.finish(model, self.quantization_config)
+        return model
+
+    def is_serializable(self, *args: Any, **kwargs: Any) -> bool:
+        return True
+
+    @property
+    def is_compileable(self) -> bool:
+        return True
+
+    @property
+    def is_trainable(self) -> bool:
+        return False

@@ -1,0 +1,49 @@
+"""What ``patch`` did, and what it did not."""
+
+from collections import Counter, defaultdict
+from dataclasses import dataclass, field
+
+
+@dataclass
+class PatchReport:
+    """What ``patch`` did. Every linear layer of the model is in ``patched`` or ``skipped``, under each of its names."""
+
+    __module__ = "skinnygemm.torch"
+
+    patched: dict[str, str] = field(default_factory=dict)
+    """The format that each layer now has."""
+    skipped: dict[str, str] = field(default_factory=dict)
+    """Why each layer was left alone."""
+    tied: dict[str, str] = field(default_factory=dict)
+    """Patched layers that were not quantized, each with the tensor that shares its weight."""
+    bytes_before: int = 0
+    """The weights of the patched layers, as they were. A shared one counts once."""
+    bytes_after: int = 0
+    """The same weights now."""
+    fused: dict[str, str] = field(default_factory=dict)
+    """With ``fuse``: what one call now does in each block."""
+    unfused: dict[str, str] = field(default_factory=dict)
+    """With ``fuse``: why each other block with such projections stays as it was."""
+    left_alone: dict[str, int] = field(default_factory=dict)
+    """The bytes of each large parameter that no patched layer holds, such as an embedding or a stack of experts."""
+
+    def __str__(self) -> str:
+        formats = ", ".join(f"{count} as {format}" for format, count in Counter(self.patched.values()).items())
+        sizes = f"{self.bytes_before / 2**20:.1f} MiB of weights became {self.bytes_after / 2**20:.1f} MiB"
+        lines = [f"Patched {len(self.patched)} layers: {formats}. {sizes}." if self.patched else "Patched no layer."]
+        lines += [f"Did not quantize {name!r}: it is tied to {other!r}" for name, other in self.tied.items()]
+        for verb, notes in [("Skipped", self.skipped), ("Fused", self.fused), ("Did not fuse", self.unfused)]:
+            by_note = defaultdict(list)
+            for name, note in notes.items():
+                by_note[note].append(name)
+            lines += [f"{verb} {_some(names)}: {note}" for note, names in by_note.items()]
+        by_role = defaultdict(list)
+        for name in self.left_alone:
+            by_role[tuple(part for part in name.split(".") if not part.isdigit())].append(name)
+        for names in by_role.values():
+            lines.append(f"Left {_some(names)} alone: {sum(self.left_alone[it] for it in names) / 2**20:.1f} MiB")
+        return "\n".join(lines)
+
+
+def _some(names: list[str]) -> str:
+    return repr(names[0]) + (f" and {len(names) - 1} more" if len(names) > 1 else "")
