@@ -21,10 +21,15 @@ def eager_us(device: str) -> dict[str, float]:
     """On a layer so small that the kernel takes no time to speak of."""
     x, dense = (torch.randn(rows, 64, device=device).bfloat16() for rows in (1, 16))
     int4 = sg.quantize(dense, "int4")
+    plain = torch.nn.Linear(64, 16, bias=False, device=device, dtype=dense.dtype).requires_grad_(False)
+    layers = [sg.torch.Linear(weight) for weight in (dense, int4)]
     calls: dict[str, Callable[[], object]] = {
         "F.linear": lambda: torch.nn.functional.linear(x, dense),
         "sg.linear, borrowed bf16": lambda: sg.linear(x, dense),
         "sg.linear, int4": lambda: sg.linear(x, int4),
+        "nn.Linear": lambda: plain(x),
+        "sg.torch.Linear, bf16": lambda: layers[0](x),
+        "sg.torch.Linear, int4": lambda: layers[1](x),
     }
     samples: dict[str, list[float]] = {name: [] for name in calls}
     for _ in range(51):

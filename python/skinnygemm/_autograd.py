@@ -37,5 +37,7 @@ def refuse_tracers(operation: str, tensors: list[torch.Tensor]) -> None:
     is_traced = any(torch._C._get_dispatch_mode(mode) for mode in (modes.PROXY, modes.FAKE))
     if is_traced or torch._ops._get_dispatch_mode_pre_dispatch(modes.PROXY):
         raise ArgumentError(f"{operation}: make_fx and fake tensors see only operators; use a module of sg.torch")
-    if any(forward_ad.unpack_dual(tensor).tangent is not None for tensor in tensors):
+    # Within one of PyTorch's operators, autograd has seen to the tangents already.
+    is_within = torch._C._dispatch_tls_is_dispatch_key_excluded(torch._C.DispatchKey.AutogradFunctionality)
+    if not is_within and any(forward_ad.unpack_dual(tensor).tangent is not None for tensor in tensors):
         raise ArgumentError(f"{operation}: {NO_GRADIENT}")

@@ -8,7 +8,8 @@ MOST_PARAMETERS = 30_000_000
 _SIZES = {
     HIDDEN: "hidden_size d_model n_embd embed_dim emb_dim embedding_size embedding_dim dim word_embed_proj_dim d_embed "
     "attention_hidden_size lru_width hidden_size_global projection_dim out_hidden_size input_embedding_size "
-    "output_embedding_size mamba_d_ssm context_length",
+    "output_embedding_size adapter_in_dim adapter_out_dim adapter_input_size adapter_output_size "
+    "mamba_d_ssm context_length",
     96: "intermediate_size ffn_dim d_ff n_inner dff d_inner encoder_ffn_dim decoder_ffn_dim ffn_hidden_size dim_ff "
     "shared_intermediate_size intermediate_size_mlp dense_intermediate_size feed_forward_size mlp_dim "
     "prefix_dense_intermediate_size",
@@ -19,17 +20,26 @@ _SIZES = {
     "num_encoder_attention_heads num_decoder_attention_heads num_global_key_value_heads swa_num_attention_heads "
     "swa_num_key_value_heads linear_num_heads num_experts num_local_experts n_routed_experts moe_num_experts "
     "zero_expert_num",
-    16: "head_dim d_kv d_head dim_head v_head_dim kv_channels linear_key_head_dim linear_value_head_dim global_head_dim "
-    "swa_head_dim linear_head_dim attention_head_dim hidden_size_per_layer_input mamba_d_state state_size "
-    "ssm_state_size mamba_chunk_size chunk_size",
+    16: "head_dim d_kv d_head dim_head v_head_dim kv_channels linear_key_head_dim linear_value_head_dim "
+    "global_head_dim swa_head_dim linear_head_dim attention_head_dim hidden_size_per_layer_input mamba_d_state "
+    "state_size ssm_state_size mamba_chunk_size chunk_size",
     8: "qk_rope_head_dim qk_nope_head_dim rotary_dim",
     2: "num_experts_per_tok num_experts_per_token moe_topk moe_k top_k_experts",
     1: "n_group num_expert_group topk_group n_groups mamba_n_groups first_k_dense_replace",
     0: "num_kv_shared_layers",
-    VOCABULARY: "vocab_size vocab_size_per_layer_input",
+    VOCABULARY: "vocab_size vocab_size_per_layer_input unpadded_vocab_size",
 }
 SIZES = {name: size for size, names in _SIZES.items() for name in names.split()}
-DEPTHS = "num_hidden_layers n_layer n_layers num_layers encoder_layers decoder_layers depth num_blocks".split()
+DEPTHS = [
+    "num_hidden_layers",
+    "n_layer",
+    "n_layers",
+    "num_layers",
+    "encoder_layers",
+    "decoder_layers",
+    "depth",
+    "num_blocks",
+]
 # What the names do not settle.
 _MAMBA = {"mamba_n_heads": 8, "mamba_d_head": 16}
 _ZAMBA = {"num_hidden_layers": 3, "layers_block_type": ["linear_attention", "hybrid", "hybrid"]}
@@ -50,22 +60,20 @@ SPECIAL = {
         "ffn_config": {"hidden_size": 64, "ffn_hidden_size": 64},
     },
     "deepseek_v2": {"num_experts_per_tok": 2},
-    "dory": {
-        "n_input_layers": 1,
-        "n_recurrent_layers": 2,
-        "num_hidden_layers": 4,
-        "layer_types": ["sliding_attention", "mlp", "full_attention", "mlp"],
-        "n_output_layers": 1,
-    },
+    "dory": {"n_input_layers": 2, "n_recurrent_layers": 2, "n_output_layers": 2, "num_hidden_layers": 6}
+    | {"layer_types": ["sliding_attention", "mlp"] * 2 + ["full_attention", "mlp"]},
     "dots1": {"n_shared_experts": 1, "n_routed_experts": 4, "num_experts_per_tok": 2},
     **{kind: {"head_dim": 16} for kind in ("hunyuan_v1_dense", "hunyuan_v1_moe", "ministral")},
     "dots3_note_text": {"head_dim": 16},
     "kolibri1_1": {"num_hidden_layers": 2, "layer_types": ["sliding_attention", "indexed_attention"]}
-    | {"index_layers": [1], "kv_source_layers": [0, 1], "mlp_only_layers": [0]},
+    | {"index_layers": [1], "index_num_heads": 1, "kv_source_layers": [0, 1], "mlp_only_layers": [0]},
     "lfm2_moe": {"layer_types": ["conv", "full_attention"], "num_dense_layers": 1},
     "mimo_v2_flash": {"num_key_value_heads": 2, "head_dim": 24},
     "nemotron": {"num_key_value_heads": 4},
     "qwen4_exp_text": {f"indexer_{name}": size for name, size in _INDEXER.items()},
+    "idefics3_vision": {"image_size": 64},
+    "qwen2_vl_text": {"rope_parameters": {"rope_type": "default", "rope_theta": 1e4, "mrope_section": [2, 3, 3]}},
+    "recurrent_gemma": {"num_hidden_layers": 3},
     "reformer": {"is_decoder": True, "axial_pos_embds": False, "attn_layers": ["local", "local"]},
     "zamba": _ZAMBA,
     "zamba2": _ZAMBA | {"hybrid_layer_ids": [1, 2], "mamba_headdim": 16},

@@ -1,6 +1,7 @@
 """Every causal language model of transformers, and some that see and hear, against its dequantized twin.
 
-With SKINNYGEMM_TEST_SET=all each one runs. Otherwise a few fixed ones do, and a part that SKINNYGEMM_TEST_ROTATION picks.
+With SKINNYGEMM_TEST_SET=all each one runs. Otherwise a few fixed ones do, and a tenth that
+SKINNYGEMM_TEST_ROTATION picks.
 """
 
 import os
@@ -25,6 +26,8 @@ CANNOT_BE_BUILT = {
     "musicgen": "it has no default config",
     "musicgen_melody": "it has no default config",
 }
+# At these sizes, not even without us.
+CANNOT_GENERATE = {"blt", "hrm_text", "xlstm"}
 BUILDABLE = [it for it in MODEL_FOR_CAUSAL_LM_MAPPING_NAMES if it not in CANNOT_BE_BUILT]
 KINDS = [it for i, it in enumerate(BUILDABLE) if it in ALWAYS or (i + ROTATION) % ONE_IN == 0]
 TOKENS = torch.arange(3, 15).reshape(2, 6)
@@ -44,7 +47,16 @@ def assert_close(ours, theirs):
     torch.testing.assert_close(ours, theirs, rtol=0, atol=1e-4 * float(theirs.abs().max()))
 
 
-def check(dense, auto_class, inputs, folder):
+def generated(model):
+    """The logits of two steps, of which the second has a cache."""
+    torch.manual_seed(0)
+    options = {"do_sample": False, "output_logits": True, "return_dict_in_generate": True, "pad_token_id": 0}
+    return torch.stack(model.generate(TOKENS[:1], min_new_tokens=2, max_new_tokens=2, **options).logits)
+
+
+def check(dense, inputs, folder):
+    """Returns the patched model and its twin."""
+    load = type(dense).from_pretrained
     model = patched(dense, FORMAT, fuse=True)
     assert any(map(is_packed, model.modules()))
     model.save_pretrained(folder / "packed")
@@ -55,15 +67,18 @@ def check(dense, auto_class, inputs, folder):
     with pytest.raises(AssertionError):
         assert_close(run(dense, inputs), expected)
 
-    assert torch.equal(run(auto_class.from_pretrained(folder / "packed"), inputs), run(model, inputs))
-    on_load = auto_class.from_pretrained(folder / "dense", quantization_config=sg.torch.SkinnygemmConfig(FORMAT))
-    assert torch.equal(run(on_load, inputs), run(patched(auto_class.from_pretrained(folder / "dense"), FORMAT), inputs))
+    assert torch.equal(run(load(folder / "packed"), inputs), run(model, inputs))
+    on_load = load(folder / "dense", quantization_config=sg.torch.SkinnygemmConfig(FORMAT))
+    assert torch.equal(run(on_load, inputs), run(patched(load(folder / "dense"), FORMAT), inputs))
+    return model, reference
 
 
 @pytest.mark.parametrize("kind", KINDS)
 def test_a_language_model(kind, tmp_path):
-    auto_class = transformers.AutoModelForCausalLM
-    check(build(kind, auto_class), auto_class, {"input_ids": TOKENS, "use_cache": False}, tmp_path)
+    dense = build(kind, transformers.AutoModelForCausalLM)
+    model, reference = check(dense, {"input_ids": TOKENS, "use_cache": False}, tmp_path)
+    if kind not in CANNOT_GENERATE:
+        assert_close(generated(model), generated(reference))
 
 
 @pytest.mark.parametrize("kind", ["llava", "paligemma", "qwen2_vl", "idefics3"])
@@ -80,7 +95,7 @@ def test_a_model_that_sees(kind, tmp_path):
         count = model.get_image_features(**pixels).pooler_output[0].numel() // HIDDEN
     tokens = torch.tensor([[3, *[model.config.image_token_id] * count, 4, 5]])
     kinds = {"mm_token_type_ids": (tokens == model.config.image_token_id).int()} if kind == "qwen2_vl" else {}
-    check(model, auto_class, {"input_ids": tokens, **pixels, **kinds}, tmp_path)
+    check(model, {"input_ids": tokens, **pixels, **kinds}, tmp_path)
 
 
 @pytest.mark.parametrize("kind", ["whisper", "moonshine", "speech_to_text", "wav2vec2", "wavlm"])
@@ -89,4 +104,4 @@ def test_a_model_that_hears(kind, tmp_path):
     auto_class = transformers.AutoModelForCTC if is_ctc else transformers.AutoModelForSpeechSeq2Seq
     features = {"whisper": torch.randn(2, 80, 3000), "speech_to_text": torch.randn(2, 40, 80)}
     inputs = {"input_features": features[kind]} if kind in features else {"input_values": torch.randn(2, 4000)}
-    check(build(kind, auto_class), auto_class, inputs | ({} if is_ctc else {"decoder_input_ids": TOKENS}), tmp_path)
+    check(build(kind, auto_class), inputs | ({} if is_ctc else {"decoder_input_ids": TOKENS}), tmp_path)

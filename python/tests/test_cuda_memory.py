@@ -39,6 +39,21 @@ def test_a_long_run_holds_no_more_at_its_end():
     assert free_bytes() < before, f"{len(held)} weights must show"
 
 
+def test_the_weights_of_layers_take_their_bytes_from_pytorch():
+    weight = sg.quantize(torch.randn(1024, 2048), "int4")
+    size = 64 * weight.nbytes_on("cuda")
+    sg.torch.Linear(weight).cuda()
+    free, allocated = free_bytes(), torch.cuda.memory_allocated()
+    layers = [sg.torch.Linear(weight).cuda() for _ in range(64)]
+    counted, taken = torch.cuda.memory_allocated() - allocated, free - free_bytes()
+    print(f"counted {counted / size:.4f}, taken from the card {taken / size:.4f}")
+    assert size == sum(it.weight.nbytes for it in layers) <= counted <= 1.05 * size
+    # PyTorch takes blocks of this size from the driver in segments of 20 MiB.
+    assert taken <= 1.05 * size + 20 * 2**20
+    layers.clear()
+    assert torch.cuda.memory_allocated() == allocated
+
+
 def fill_the_card():
     blocks, size = [], 1 << 36
     while size >= 512:

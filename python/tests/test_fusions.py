@@ -2,6 +2,7 @@
 
 import copy
 import io
+import pickle
 
 import pytest
 import torch
@@ -128,6 +129,26 @@ def test_hooks_see_what_they_saw():
     logits(model)
     assert report.unfused == {"model.layers.0.self_attn": "a part of it has hooks"}
     torch.testing.assert_close(seen[2:], seen[:2], rtol=1e-4, atol=1e-4)
+
+
+@pytest.mark.parametrize("format", [None, "int4-g32"])
+def test_a_fused_layer_makes_four_calls_wherever_it_has_been(device, format, monkeypatch):
+    (fused, _, _), calls = pair(format), []
+    for name in ("linear", "joined_linear"):
+        call = getattr(sg._core, name)
+        monkeypatch.setattr(sg._core, name, lambda *args, call=call, **more: calls.append(1) or call(*args, **more))
+    for change in [
+        lambda it: it.to(device),
+        lambda it: it.bfloat16(),
+        copy.deepcopy,
+        lambda it: pickle.loads(pickle.dumps(it)),
+        lambda it: it.load_state_dict(pair(format and "fp8")[1].state_dict()) and it,
+        lambda it: it.cpu(),
+    ]:
+        fused = change(fused)
+        calls.clear()
+        logits(fused)
+        assert len(calls) == 2 * 4 + 1
 
 
 class LookAlike(torch.nn.Module):

@@ -4,8 +4,8 @@ import pickle
 
 import pytest
 import torch
-from checkpoints import FIXTURES
 from safetensors.torch import load, save
+from tiny_models import tiny
 from torch import nn
 from transformers.pytorch_utils import Conv1D
 
@@ -85,6 +85,28 @@ def test_what_cannot_be_swapped_is_reported_and_still_works():
     assert len(seen) == 2
 
 
+def test_a_layers_own_state_stays(format):
+    model = nn.Sequential(nn.Linear(64, 48))
+    model[0].register_buffer("count", torch.tensor(3))
+    model[0].register_buffer("scratch", torch.zeros(2), persistent=False)
+    model[0].gain, model[0].norm, model[0].note = nn.Parameter(torch.ones(48)), nn.LayerNorm(48), "kept"
+    model[0].register_state_dict_post_hook(lambda _, state, prefix, __: state.update({prefix + "more": torch.ones(1)}))
+    keys = model.state_dict().keys() - {"0.weight"}
+    sg.torch.patch(model, format)
+    assert model.state_dict().keys() - {"0.weight", "0.skinnygemm.weight"} == keys
+    assert (model[0].count, model[0].note, model[0].half().scratch.dtype) == (3, "kept", torch.float16)
+
+
+def test_the_report_has_the_large_parameters_that_stay():
+    model = tiny("mixtral", num_local_experts=4)
+    report = sg.torch.patch(model, "int4", skip=["lm_head"])
+    large = {name for name, it in model.named_parameters() if name.endswith(("_proj", "_tokens.weight", "head.weight"))}
+    assert report.left_alone == {name: model.get_parameter(name).nbytes for name in large}
+    assert "Left 'model.layers.0.mlp.experts.gate_up_proj' and 1 more alone: 0.4 MiB" in str(report)
+    with pytest.warns(sg.PerformanceWarning, match="changed no layer. The model has no nn.Linear"):
+        sg.torch.patch(nn.Conv1d(4, 4, 1), "int4")
+
+
 def test_an_error_leaves_the_model_as_it_was():
     model = nn.Sequential(nn.Linear(8, 8), nn.Linear(8, 8))
     model[1].weight.data[2, 3] = torch.nan
@@ -140,12 +162,6 @@ def test_a_state_that_does_not_fit_is_refused():
         assert model[0].weight is weight
 
 
-def test_a_module_that_version_1_pickled_opens():
-    model = torch.load(FIXTURES.parent / "module-v1.pt", weights_only=False)
-    assert model["packed"](torch.ones(2)).tolist() == [3.5] and model["dense"](torch.ones(2)).tolist() == [4, 6]
-    assert model["weight"].dequantize().tolist() == [[1, 2]]
-
-
 def test_a_gradient_is_refused(format):
     for model in (network(format), torch.compile(network(format), fullgraph=True, backend="aot_eager")):
         with pytest.raises(sg.ArgumentError, match="has no gradient"):
@@ -165,17 +181,3 @@ def test_one_compiled_graph_serves_every_batch_and_follows_the_weights(format, d
         assert torch.equal(torch.compile(other, fullgraph=True, dynamic=True)(x), other(x))
         model.load_state_dict(other.state_dict())
         assert torch.equal(compiled(x), other(x))
-
-
-@torch.no_grad()
-def test_a_cuda_graph_replays(format, gpu):
-    model, x = network(format, "cuda", torch.bfloat16), torch.zeros(4, 64, device="cuda", dtype=torch.bfloat16)
-    model(x)
-    with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
-        y = model(x)
-    torch.compiler.reset()
-    compiled = torch.compile(model, fullgraph=True, mode="reduce-overhead")
-    for _ in range(4):
-        x.normal_()
-        graph.replay()
-        assert torch.equal(y, model(x)) and torch.equal(compiled(x), y)

@@ -1,10 +1,13 @@
+import gc
 import pickle
 import re
+import weakref
 
 import ml_dtypes
 import numpy as np
 import pytest
 import torch
+from operands import exact, int4, integers
 
 import skinnygemm as sg
 
@@ -85,6 +88,40 @@ def test_empty_weights(shape, name):
 
 
 ONES, CODES, SCALES = np.ones((2, 4), "f4"), np.ones((2, 4), "i1"), np.ones((2, 1), "f4")
+
+
+def test_a_weight_lives_in_the_callers_memory(device):
+    (weight, values), x = int4(48, 256), integers(3, 256, device=device)
+    memory = torch.empty(weight.nbytes_on(device), dtype=torch.uint8, device=device)
+    for wrong, cause in [(memory[1:], "but on"), (memory.view(torch.int8), "must be u8"), (memory[None], "one contig")]:
+        with pytest.raises(sg.Error, match=cause):
+            weight.pack_into(wrong)
+    lent, alive = weight.pack_into(memory), weakref.ref(memory.untyped_storage())
+    del memory, wrong
+    assert lent.device.startswith(device) and torch.equal(sg.linear(x, lent), exact(x, values.to(device)))
+    assert pickle.loads(pickle.dumps(lent)).to_bytes() == weight.to_bytes()
+    alive().fill_(0)
+    assert not sg.linear(x, lent).any()
+    alive().resize_(0)
+    for use in (lambda: sg.linear(x, lent), lent.dequantize, lent.to_bytes, lambda: sg.Weight.concat([lent])):
+        with pytest.raises(sg.ArgumentError):
+            use()
+
+
+def test_numpy_can_hold_a_weight():
+    weight, values = int4(48, 256)
+    memory = np.empty(weight.nbytes_on("cpu"), np.uint8)
+    lent, alive = weight.pack_into(memory), weakref.ref(memory)
+    memory.flags.writeable = False
+    with pytest.raises(sg.Error, match=r"read-only|writ"):
+        weight.pack_into(memory)
+    del memory
+    assert np.array_equal(lent.dequantize(), values.float()) and alive() is not None
+    del lent
+    gc.collect()
+    assert alive() is None
+
+
 REFUSALS = [
     (lambda: sg.quantize(ONES, "int7"), ValueError, 'quantize: unknown format "int7": it must start with one of'),
     (lambda: sg.quantize(ONES, 4), TypeError, "format is of type int"),

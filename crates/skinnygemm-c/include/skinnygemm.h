@@ -82,7 +82,7 @@ typedef struct sg_checkpoint sg_checkpoint;
 // One layer, which lasts as long as its checkpoint. Its values stay in the file until they are asked for.
 typedef struct sg_layer sg_layer;
 
-// An `[N, K]` weight, packed once for every batch size. It never changes, so threads and streams can share it.
+// An `[N, K]` weight, packed once for every batch size. The library never changes it, so threads and streams can share it.
 typedef struct sg_weight sg_weight;
 
 // Where memory is. It is DLPack's `DLDevice`.
@@ -424,6 +424,23 @@ enum sg_status sg_weight_from_codes(const struct sg_codes_args *args,
 
 // The same weight on `device`. On its own device the two share their memory. Both must be freed.
 enum sg_status sg_weight_to_device(const struct sg_weight *weight, struct sg_device device, struct sg_weight **result);
+
+// The bytes that `sg_weight_pack_into` needs on `device`.
+enum sg_status sg_weight_nbytes_on(const struct sg_weight *weight, struct sg_device device, size_t *nbytes);
+
+// The same weight in your own memory, packed for the device that this is on. `memory` is a contiguous vector of at least
+// `sg_weight_nbytes_on` values of `SG_U8`, aligned to 16, that no queued work still uses. It has been written when the
+// call returns. Keep it as it is while the result is used. Both weights must be freed, which never frees `memory`.
+enum sg_status sg_weight_pack_into(const struct sg_weight *weight,
+                                   const struct sg_tensor *memory,
+                                   struct sg_weight **result);
+
+// The same weight, read from `memory`, to which you have copied what `sg_weight_pack_into` wrote for it. Nothing is copied
+// or repacked, and the memory of `weight` is not read. Your copy must have finished before the first call: on a GPU, a
+// kernel may read a weight before earlier work on its stream is done.
+enum sg_status sg_weight_with_memory(const struct sg_weight *weight,
+                                     const struct sg_tensor *memory,
+                                     struct sg_weight **result);
 
 // A copy of `length` rows (`dim` 0) or columns (`dim` 1) from `start` on, with exactly the same values.
 enum sg_status sg_weight_narrow(const struct sg_weight *weight,

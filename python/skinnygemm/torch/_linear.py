@@ -4,6 +4,7 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
+from torch.autograd import forward_ad
 from torch.utils import _python_dispatch
 
 from skinnygemm import _core
@@ -51,7 +52,9 @@ def autocast(x: Any, weights: list[Any]) -> tuple[Any, list[Any]]:
 
 def needs_operator(weight: torch.Tensor) -> bool:
     """Whether a call must go through PyTorch's dispatcher, which takes several times as long as a direct one."""
-    return torch.compiler.is_compiling() or _python_dispatch._is_in_torch_dispatch_mode or weight.is_meta
+    is_watched = torch.compiler.is_compiling() or _python_dispatch._is_in_torch_dispatch_mode or weight.is_meta
+    # The operator would drop a tangent, which a direct call refuses.
+    return is_watched and forward_ad._current_level < 0
 
 
 class Projections:

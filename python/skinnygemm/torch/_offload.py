@@ -35,7 +35,7 @@ def offloader(module: torch.nn.Module) -> Any:
 def weight_of(layer: Any) -> Any:
     """The layer's weight, from where it is kept if it is offloaded."""
     hook = offloader(layer)
-    return hook.weights_map["weight"] if hook is not None and layer.weight.is_meta else layer.weight
+    return hook.weights_map.get("weight", layer.weight) if hook is not None and layer.weight.is_meta else layer.weight
 
 
 def serve(hook: Any, tensors: dict[str, torch.Tensor]) -> None:

@@ -25,6 +25,8 @@ from skinnygemm.torch._state import is_placeholder
 from skinnygemm.torch._tensor import SAVED_KEY, PackedTensor, quantized
 
 METHOD = "skinnygemm"
+# Enough rows that their padding is as good as nothing.
+_SAMPLE_ROWS = 256
 
 
 @register_quantization_config(METHOD)  # type: ignore[no-untyped-call,untyped-decorator,unused-ignore]
@@ -74,6 +76,8 @@ class _Load(ConversionOps):
         self.device_map: dict[str, Any] = {}
         self.shapes = {key: it.shape for key, it in model.state_dict().items() if isinstance(it, torch.Tensor)}
         self.error: Exception | None = None
+        # The loader's own set, from which it removes each key that it finds or ties.
+        self.missing: set[str] = set()
         # What the hook of each layer on the disk is to fetch from us.
         self.on_disk: dict[str, dict[str, torch.Tensor]] = {}
         self._check_placeholders()
@@ -102,14 +106,14 @@ class _Load(ConversionOps):
                     f"load it with sg.torch.from_pretrained, and save it again with save_pretrained"
                 )
 
-    def _bytes_per_element(self, k: int) -> float:
+    def _bytes_per_element(self, n: int, k: int) -> float:
         assert self.format is not None
-        return float(quantized(torch.zeros(16, k, device=CPU), self.format).element_size())
+        return float(quantized(torch.zeros(min(n, _SAMPLE_ROWS), k, device=CPU), self.format).element_size())
 
     def element_size(self, model: Any, key: str, parameter: torch.Tensor) -> float:
         """What the loader plans a device's memory by."""
         if key in self.keys and not self.is_saved:
-            return self.bytes_per_element(_matrix_shape(model.get_submodule(key.removesuffix(".weight")))[1])
+            return self.bytes_per_element(*_matrix_shape(model.get_submodule(key.removesuffix(".weight"))))
         sizes = map(self.folder.saved_bytes, (key, self.prefix + key, key.removeprefix(self.prefix)))
         return (max(sizes) / max(parameter.numel(), 1) if key in self.keys else 0) or parameter.element_size()
 
@@ -174,12 +178,12 @@ class _Load(ConversionOps):
         return None
 
     def convert(self, input_dict: dict[str, Any], *args: Any, **context: Any) -> dict[str, Any]:
-        results = {}
+        results, self.missing = {}, context["missing_keys"]
         for key, value in input_dict.items():
             result = value[0] if isinstance(value, list) else value
             if key in self.keys:
                 result = self._pack_unless_failed(context["model"], key, result, context["source_patterns"][0])
-                context["missing_keys"].discard(key)
+                self.missing.discard(key)
             if result is not None:
                 results[key] = result
         return results
@@ -187,6 +191,11 @@ class _Load(ConversionOps):
     def finish(self, model: Any, config: SkinnygemmConfig) -> None:
         if self.error is not None:
             raise self.error
+        # Another class may have a new head, which is meant to be random.
+        if self.is_saved and type(model).__name__ in (model.config.architectures or ()):
+            for key in sorted(self.missing):
+                if not any(re.search(pattern, key) for pattern in model._keys_to_ignore_on_load_missing or ()):
+                    raise CheckpointError(f"{key!r} is missing, and a {type(model).__name__} needs it")
         # With a quantizer, some versions of transformers check no shape at all.
         for key, tensor in [*model.named_parameters(), *model.named_buffers()]:
             if key in self.shapes and not isinstance(tensor, PackedTensor):

@@ -15,6 +15,7 @@ from skinnygemm.torch._contents import CPU, Contents, Memory, store
 FLOATS = (torch.float32, torch.float16, torch.bfloat16)
 # Where a state dict has the bytes of `saved`, after the name of the layer.
 SAVED_KEY = "skinnygemm.weight"
+_NO_MEMORY = "a packed weight has no memory that a plain tensor could share; take its dequantize(), or skip its layer"
 # No memory has an address from here on.
 _NOWHERE = 1 << 62
 
@@ -253,6 +254,9 @@ def wrap(contents: Contents, dtype: torch.dtype, geometry: Geometry | None = Non
     tensor: PackedTensor = torch.Tensor._make_wrapper_subclass(
         PackedTensor, shape, strides, offset, dtype=dtype, device=contents.memory.buffer.device
     )
+    # `plain.data = tensor` cannot be intercepted. It hands over this storage, which has no memory.
+    if hasattr(torch._C, "_set_storage_data_ptr_access_error_msg"):
+        torch._C._set_storage_data_ptr_access_error_msg(tensor.untyped_storage()._cdata, _NO_MEMORY)
     tensor._contents = contents
     tensor._whole_contents = contents if geometry is None or geometry == whole else None
     return tensor

@@ -41,6 +41,25 @@ fn a_weight_is_cut_joined_and_saved_without_loss() {
 }
 
 #[test]
+fn a_weight_lives_in_the_callers_memory() {
+    let values = [1.0, 2.0, 7.0, -8.0, 0.0, 4.0];
+    let array = Array::dense(BF16, &[2, 3], &values);
+    let (weight, mut nbytes) = (made(|to| unsafe { sg_weight_quantize(array.at(), c"int4".as_ptr(), to) }), 0);
+    ok(unsafe { sg_weight_nbytes_on(weight, CPU, &mut nbytes) });
+    let (memory, small) = (Array::dense(U8, &[nbytes], &[]), Array::dense(U8, &[nbytes - 16], &[]));
+    refused(unsafe { sg_weight_pack_into(weight, small.at(), &mut ptr::null_mut()) }, &format!("takes {nbytes}"));
+    refused(unsafe { sg_weight_pack_into(weight, array.at(), &mut ptr::null_mut()) }, "it must be u8");
+    assert!(small.is_untouched());
+
+    let lent = made(|to| unsafe { sg_weight_pack_into(weight, memory.at(), to) });
+    let copy = Array::dense(U8, &[nbytes], &memory.values());
+    let moved = made(|to| unsafe { sg_weight_with_memory(lent, copy.at(), to) });
+    assert!([weight, lent].map(|it| contents(it).1) == [values.map(|it| it as f32); 2]);
+    drop(memory);
+    assert_eq!(contents(moved).1, values.map(|it| it as f32));
+}
+
+#[test]
 fn every_array_of_codes_counts() {
     let pair = |dtype, values: [f64; 2]| Array::dense(dtype, &[1, 2], &values);
     let (codes, scales, zeros) = (pair(U8, [9.0, 3.0]), pair(F32, [1.0, 2.0]), pair(U8, [1.0, 4.0]));

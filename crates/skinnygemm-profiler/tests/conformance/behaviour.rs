@@ -1,8 +1,9 @@
 //! The parts of the contract that take more than one call, or operands too large for the reference.
 
+use std::sync::Arc;
 use std::sync::atomic::{AtomicUsize, Ordering};
 
-use skinnygemm::DType::{BF16, E4M3FN, F16, F32};
+use skinnygemm::DType::{BF16, E4M3FN, F16, F32, U8};
 use skinnygemm::{Allocator, Device, Linear, Result, Scratch, Stream, Tensor, Weight, f16};
 use skinnygemm_profiler::bench::random_weight;
 use skinnygemm_profiler::conformance;
@@ -10,11 +11,12 @@ use skinnygemm_profiler::data::{normal_values, tensor, values};
 
 /// Each with whether it needs gigabytes.
 #[allow(clippy::type_complexity, reason = "a table")]
-pub const TESTS: [(&str, fn(Device) -> Result<()>, bool); 10] = [
+pub const TESTS: [(&str, fn(Device) -> Result<()>, bool); 11] = [
     ("results_repeat", results_repeat, false),
     ("two_streams_share_a_weight", two_streams_share_a_weight, false),
     ("a_padded_weight_keeps_its_kernel", a_padded_weight_keeps_its_kernel, false),
     ("weights_move_without_loss", weights_move_without_loss, false),
+    ("a_weight_lives_in_the_callers_memory", a_weight_lives_in_the_callers_memory, false),
     ("only_gfx11_keeps_rows_apart", only_gfx11_keeps_rows_apart, false),
     ("scratch_comes_from_the_caller", scratch_comes_from_the_caller, false),
     ("out_may_be_the_residual", out_may_be_the_residual, false),
@@ -101,6 +103,36 @@ fn weights_move_without_loss(device: Device) -> Result<()> {
         for weight in [moved.to_device(Device::Cpu)?, moved, Weight::quantize(&there, format.parse()?)?] {
             assert!(weight.dequantize()? == expected, "{format}");
         }
+    }
+    Ok(())
+}
+
+fn a_weight_lives_in_the_callers_memory(device: Device) -> Result<()> {
+    let x = random([2, 1024], device)?;
+    let product = |weight: &Weight| Linear::input(&x).weight(weight).run()?.to_bytes();
+    for format in ["bf16", "int4"] {
+        let original = random_weight(32, 1024, format.parse()?, BF16)?;
+        let (expected, bytes) = (product(&original.to_device(device)?)?, original.nbytes_on(device)?);
+        let (mut memory, owner) =
+            (Tensor::from_bytes(&vec![0xff; bytes + 16], U8, &[bytes + 16], device)?, Arc::new(()));
+        for (length, start, cause) in [(bytes - 1, 0, "but on"), (bytes, 1, "not a multiple of 16")] {
+            // SAFETY: the call fails, so nothing goes on using the memory.
+            let refused = unsafe { original.pack_into(memory.strided_mut(&[length], &[1], start)?, ()) };
+            assert!(refused.unwrap_err().to_string().contains(cause));
+        }
+        // SAFETY: the memory outlives the weight, and nothing else writes it.
+        let lent = unsafe { original.pack_into(memory.strided_mut(&[bytes], &[1], 0)?, owner.clone()) }?;
+        let written = memory.to_bytes()?;
+        assert!(written[bytes..] == [0xff; 16] && lent.nbytes() == bytes && product(&lent)? == expected, "{format}");
+
+        let (copy, zeros) =
+            (Tensor::from_bytes(&written, U8, &[bytes + 16], device)?, Tensor::zeros(U8, &[bytes], device)?);
+        // SAFETY: as above. Zeros are the codes and scales of another weight of this kind.
+        let [moved, other] = [&copy, &zeros].map(|it| unsafe { lent.with_memory(it, ()) });
+        assert_eq!(Arc::strong_count(&owner), 2);
+        drop((lent, memory));
+        assert_eq!(Arc::strong_count(&owner), 1);
+        assert!(product(&moved?)? == expected && other?.dequantize()?.iter().all(|&it| it == 0.0), "{format}");
     }
     Ok(())
 }
