@@ -25,6 +25,7 @@ pub struct Torch {
     module: Py<PyAny>,
     tensor: Py<PyAny>,
     parameter: Py<PyAny>,
+    is_grad_enabled: Py<PyAny>,
     pub tracers: Tracers,
     dtypes: Vec<(Py<PyAny>, DType)>,
     /// What it means by "cuda": a build for ROCm calls AMD's GPUs that.
@@ -51,6 +52,7 @@ impl Torch {
             Ok(Torch {
                 tensor: find(&["Tensor"])?,
                 parameter: find(&["nn", "Parameter"])?,
+                is_grad_enabled: find(&["is_grad_enabled"])?,
                 tracers: Tracers::find(&module)?,
                 dtypes: DTYPES
                     .into_iter()
@@ -70,7 +72,7 @@ impl Torch {
     }
 
     pub fn is_tensor(&self, value: &Bound<'_, PyAny>) -> PyResult<bool> {
-        value.is_instance(self.tensor.bind(value.py()))
+        Ok(self.is_plain(value) || value.is_instance(self.tensor.bind(value.py()))?)
     }
 
     /// Whether it is a tensor or a parameter, and no subclass of those.
@@ -153,7 +155,7 @@ impl Torch {
     }
 
     pub fn records_gradients(&self, py: Python<'_>) -> PyResult<bool> {
-        self.module.bind(py).call_method0(intern!(py, "is_grad_enabled"))?.is_truthy()
+        self.is_grad_enabled.bind(py).call0()?.is_truthy()
     }
 
     pub fn is_profiling(&self, py: Python<'_>) -> bool {

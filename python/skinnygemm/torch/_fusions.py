@@ -12,7 +12,7 @@ import torch
 
 from skinnygemm.torch import _blocks, _joint
 from skinnygemm.torch._contents import CannotJoinError
-from skinnygemm.torch._joint import Joint, is_untouched, is_watched
+from skinnygemm.torch._joint import Joint, has_hooks, is_untouched
 from skinnygemm.torch._linear import Linear, Projections, is_quantized
 
 # By the name of the class, in PyTorch or transformers.
@@ -28,14 +28,21 @@ JOINTS = {"qkv_proj": _blocks.QKV, "gate_up_proj": _blocks.GATE_UP}
 
 
 def _class_is_unchanged(module: Any) -> bool:
-    return getattr(module, "_fused_forward", type(module).forward) is type(module).forward
+    """A decoder layer from a pickle of version 1 has no note of it."""
+    forward = type(module).forward
+    return module.__dict__.get("_fused_forward", forward) is forward
+
+
+def _call(joint: Joint, x: Any, activation: str | None, operands: _joint.Operands) -> Any:
+    """Without hooks there is no need for the way through ``nn.Module``."""
+    return (joint if has_hooks(joint) else joint.forward)(x, activation=activation, operands=operands)
 
 
 def _attention(module: Any, hidden_states: Any, *args: Any, **kwargs: Any) -> Any:
     """Its projections then only take their columns."""
     operands = module.qkv_proj.operands()
     if operands is not None and _class_is_unchanged(module):
-        hidden_states = Projections(module.qkv_proj(hidden_states, operands=operands), *operands[:2])
+        hidden_states = Projections(_call(module.qkv_proj, hidden_states, None, operands), operands[0], operands[1])
     return type(module).forward(module, hidden_states, *args, **kwargs)
 
 
@@ -48,11 +55,12 @@ def _gate(function: Any) -> str | None:
 
 def _gated(module: Any, x: Any) -> Any:
     """The input of an MLP's down projection from one call, or None if the MLP has been edited."""
-    operands, activation = module.gate_up_proj.operands(), _gate(module.act_fn)
-    if operands is None or activation is None or not is_untouched(module.act_fn) or not _class_is_unchanged(module):
+    function = module._modules.get("act_fn")
+    operands, activation = module.gate_up_proj.operands(), _gate(function)
+    if operands is None or activation is None or not is_untouched(function) or not _class_is_unchanged(module):
         return None
-    gate, up = operands.weights
-    return module.gate_up_proj(x, activation=activation, operands=operands) if gate.shape == up.shape else None
+    gate, up = operands[1]
+    return _call(module.gate_up_proj, x, activation, operands) if gate.shape == up.shape else None
 
 
 def _mlp(module: Any, *args: Any, **kwargs: Any) -> Any:
@@ -63,9 +71,10 @@ def _mlp(module: Any, *args: Any, **kwargs: Any) -> Any:
 def _takes_residual(mlp: Any) -> bool:
     """A hook must see the output of the MLP alone."""
     forward = getattr(mlp, "forward", None)
-    if not isinstance(forward, partial) or forward.func is not _mlp or is_watched(mlp):
+    if not isinstance(forward, partial) or forward.func is not _mlp or has_hooks(mlp):
         return False
-    return type(mlp.down_proj) is Linear and is_untouched(mlp.down_proj)
+    down = mlp._modules.get("down_proj")
+    return type(down) is Linear and is_untouched(down)
 
 
 def _layer(module: Any, names: list[str], hidden_states: torch.Tensor, *args: Any, **kwargs: Any) -> Any:
@@ -79,7 +88,10 @@ def _layer(module: Any, names: list[str], hidden_states: torch.Tensor, *args: An
     # A wider residual must stay as wide.
     is_plain = hidden_states.dtype == normed.dtype and not torch._C._is_any_autocast_enabled()
     inner = _gated(mlp, normed) if is_plain and _takes_residual(mlp) else None
-    return hidden_states + mlp(normed) if inner is None else mlp.down_proj(inner, residual=hidden_states)
+    if inner is None:
+        return hidden_states + mlp(normed)
+    # It has no hooks.
+    return mlp._modules["down_proj"].forward(inner, residual=hidden_states)
 
 
 def _apply(module: Any, joint: str, *args: Any, **kwargs: Any) -> Any:

@@ -1,7 +1,7 @@
 """One call for several layers with the same input. They stay what they are, and only their weights move together."""
 
 import contextlib
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from torch.nn.modules import module as _modules
@@ -13,15 +13,17 @@ from skinnygemm.torch._linear import Linear, autocast, is_quantized, needs_opera
 from skinnygemm.torch._tensor import PackedTensor
 
 
-def is_watched(module: Any) -> bool:
-    """Whether a hook would see a call of it."""
-    own = len(module._forward_hooks) + len(module._forward_pre_hooks)
-    return own + len(_modules._global_forward_hooks) + len(_modules._global_forward_pre_hooks) > 0
+def has_hooks(module: Any) -> bool:
+    return len(module._forward_hooks) + len(module._forward_pre_hooks) > 0
+
+
+def has_global_hooks() -> bool:
+    return len(_modules._global_forward_hooks) + len(_modules._global_forward_pre_hooks) > 0
 
 
 def is_untouched(module: Any) -> bool:
-    """Whether a call of it would run the ``forward`` of its class, and nothing else."""
-    return not is_watched(module) and "forward" not in module.__dict__
+    """Whether a call of it would run the ``forward`` of its class, and no hook of its own."""
+    return len(module._forward_hooks) + len(module._forward_pre_hooks) == 0 and "forward" not in module.__dict__
 
 
 def obstacle(layers: list[Any]) -> str | None:
@@ -84,10 +86,8 @@ def join_again(layers: list[Any]) -> None:
             join(layers)
 
 
-class Operands(NamedTuple):
-    layers: list[Any]
-    weights: list[Any]
-    biases: list[Any]
+# Some layers, their weights and their biases.
+Operands = tuple[list[Any], list[Any], list[Any]]
 
 
 class Joint(torch.nn.Module):
@@ -104,8 +104,11 @@ class Joint(torch.nn.Module):
 
     def operands(self) -> Operands | None:
         """None if one call would not do what theirs do."""
-        layers, weights, biases = self.layers(), [], []
-        for layer in layers:
+        if has_global_hooks():
+            return None
+        (block, names), layers, weights, biases = self._home, [], [], []
+        for name in names:
+            layers.append(layer := block._modules.get(name))
             if (
                 type(layer) is not Linear
                 or not is_untouched(layer)
@@ -116,7 +119,7 @@ class Joint(torch.nn.Module):
             weights.append(weight)
             if bias is not None:
                 biases.append(bias)
-        return Operands(layers, weights, biases) if len(biases) in (0, len(weights)) else None
+        return (layers, weights, biases) if len(biases) in (0, len(weights)) else None
 
     def forward(self, input: torch.Tensor, *, activation: str | None = None, operands: Operands | None = None) -> Any:
         """The results of the layers, side by side. ``activation`` is a gated one of ``linear``."""

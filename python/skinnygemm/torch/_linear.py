@@ -4,7 +4,9 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
+from torch._C import _is_any_autocast_enabled
 from torch.autograd import forward_ad
+from torch.compiler import is_compiling
 from torch.utils import _python_dispatch
 
 from skinnygemm import _core
@@ -52,25 +54,18 @@ def autocast(x: Any, weights: list[Any]) -> tuple[Any, list[Any]]:
 
 def needs_operator(weight: torch.Tensor) -> bool:
     """Whether a call must go through PyTorch's dispatcher, which takes several times as long as a direct one."""
-    is_watched = torch.compiler.is_compiling() or _python_dispatch._is_in_torch_dispatch_mode or weight.is_meta
+    is_watched = is_compiling() or _python_dispatch._is_in_torch_dispatch_mode or weight.is_meta
     # The operator would drop a tangent, which a direct call refuses.
     return is_watched and forward_ad._current_level < 0
 
 
 class Projections:
-    """What a fused attention gets in place of its input: the results of its layers, side by side."""
+    """What a fused attention gets in place of its input: the results of its three layers, side by side."""
 
     def __init__(self, results: torch.Tensor, layers: list[Any], weights: list[Any]) -> None:
-        self.results, self.layers, self.weights, self.shape = results, layers, weights, results.shape
-
-    def of(self, layer: "Linear") -> torch.Tensor:
-        start = 0
-        for own, weight in zip(self.layers, self.weights):  # noqa: B905
-            rows = weight.shape[0]
-            if own is layer:
-                break
-            start += rows
-        return self.results.narrow(-1, start, rows)
+        q, k, v = weights[0].shape[0], weights[1].shape[0], weights[2].shape[0]
+        self.layers, self.shape = layers, results.shape
+        self.parts = results.narrow(-1, 0, q), results.narrow(-1, q, k), results.narrow(-1, q + k, v)
 
 
 class Linear(torch.nn.Linear):
@@ -160,9 +155,9 @@ class Linear(torch.nn.Linear):
         ``activation``, ``residual`` and ``out_dtype`` are those of ``linear``.
         """
         if type(input) is Projections:  # type: ignore[comparison-overlap]
-            return input.of(self)
+            return input.parts[0 if self is input.layers[0] else 1 if self is input.layers[1] else 2]
         weight, bias = self.operands()
-        if torch._C._is_any_autocast_enabled():
+        if _is_any_autocast_enabled():
             input, (weight,) = autocast(input, [weight])
         invariant = self.batch_invariant
         if needs_operator(weight):
@@ -171,6 +166,13 @@ class Linear(torch.nn.Linear):
                 input, [weight], "", biases, residual, activation, invariant, out_dtype
             )
             return result
+        # Each keyword takes time to parse.
+        if activation is None and out_dtype is None and not invariant:
+            return (
+                _core.linear(input, weight, bias)
+                if residual is None
+                else _core.linear(input, weight, bias, residual=residual)
+            )
         return _core.linear(
             input,
             weight,

@@ -23,12 +23,12 @@ def compute(
     out_dtype: torch.dtype | None,
 ) -> torch.Tensor:
     """``linear`` with the rows of ``weights`` as one weight. Several take no residual or type, and only a gate."""
+    joined = _core.joined_linear(x, weights, biases, activation, batch_invariant) if len(weights) > 1 else None
+    if joined is not None:
+        return joined
     call = functools.partial(_core.linear, x, batch_invariant=batch_invariant)
     if len(weights) == 1:
         return call(weights[0], *biases, activation=activation, residual=residual, out_dtype=out_dtype)
-    joined = _core.joined_linear(x, weights, biases, activation, batch_invariant)
-    if joined is not None:
-        return joined
     # They no longer lie together, as after one was replaced.
     parts = [(weight, *biases[i : i + 1]) for i, weight in enumerate(weights)]
     if activation is None:
