@@ -28,12 +28,12 @@ def refuse_gradient(result: torch.Tensor, inputs: list[torch.Tensor]) -> torch.T
 
 def refuse_tracers(operation: str, tensors: list[torch.Tensor]) -> None:
     """Fail if a trace or a tangent would be made without this call, which is not one of PyTorch's operators."""
-    if torch._C._is_tracing():  # type: ignore[attr-defined]
+    if torch._C._is_tracing():
         raise ArgumentError(
             f"{operation}: torch.jit.trace cannot record it, nor can the ONNX exporter that is built on that; "
             f"use torch.compile or torch.export on a module of sg.torch"
         )
-    modes = torch._C._TorchDispatchModeKey  # type: ignore[attr-defined]
+    modes = torch._C._TorchDispatchModeKey
     is_traced = any(torch._C._get_dispatch_mode(mode) for mode in (modes.PROXY, modes.FAKE))
     if is_traced or torch._ops._get_dispatch_mode_pre_dispatch(modes.PROXY):
         raise ArgumentError(f"{operation}: make_fx and fake tensors see only operators; use a module of sg.torch")

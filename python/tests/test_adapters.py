@@ -73,8 +73,8 @@ def test_a_stored_adapter_loads_in_every_way(tmp_path, options):
             with_peft.load_adapter(tmp_path / "adapter", "second")
         with_peft.save_pretrained(tmp_path / "again")
         assert_same_logits(peft.PeftModel.from_pretrained(patched(dense), tmp_path / "again"), trained)
-        # transformers' own method loads neither DoRA's magnitudes nor biases.
-        if options.keys() <= {"modules_to_save"}:
+        # In some versions, transformers' own method loads nothing but the plain adapter.
+        if not options:
             model.load_adapter(str(tmp_path / "adapter"))
             assert_same_logits(model, trained)
 

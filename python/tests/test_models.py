@@ -50,9 +50,22 @@ def test_a_quantized_model_is_the_original_on_the_dequantized_weights(original, 
     assert relative_error(model, reference, tokens) <= 1e-4 < relative_error(model, original[0], tokens)
 
 
-def test_from_pretrained_takes_a_hub_id(original):
-    model = sg.torch.from_pretrained(original[0].name_or_path, dtype=torch.float32).requires_grad_(False)
+@pytest.mark.parametrize("options", [{}, {"revision": "main"}])
+def test_from_pretrained_takes_a_hub_id(original, options):
+    model = sg.torch.from_pretrained(original[0].name_or_path, dtype=torch.float32, **options).requires_grad_(False)
     assert relative_error(model, original[0], original[1].input_ids) <= 1e-4
+
+
+def test_a_revision_that_is_not_there_is_refused(original):
+    with pytest.raises(sg.CheckpointError, match=original[0].name_or_path):
+        sg.torch.from_pretrained(original[0].name_or_path, revision="0" * 40, local_files_only=True)
+
+
+def test_quantizing_on_load_gives_what_patch_does(original):
+    model, config = copy.deepcopy(original[0]), sg.torch.SkinnygemmConfig("int4")
+    sg.torch.patch(model, "int4")
+    loaded = AutoModelForCausalLM.from_pretrained(model.name_or_path, dtype=torch.float32, quantization_config=config)
+    assert torch.equal(loaded(**original[1]).logits, model(**original[1]).logits)
 
 
 def test_the_example_runs(original):

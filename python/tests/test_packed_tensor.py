@@ -89,7 +89,7 @@ def test_a_read_gives_what_the_dequantized_values_do(model, device, name, mode):
 
 
 def test_a_product_does_not_dequantize(model, device, monkeypatch, mode):
-    monkeypatch.setattr(sg.torch.PackedTensor, "_values", None)
+    monkeypatch.setattr(sg.torch.PackedTensor, "_all_values", None)
     for name in ("linear", "linear in three dimensions", "x @ w.T", "w @ x.T", "w @ batches", "w @ vector"):
         assert READS[name](model[0].weight, torch.randn(6, K, device=device)).isfinite().all()
 

@@ -116,6 +116,25 @@ def test_a_damaged_folder_is_refused(tmp_path, change, cause):
         AutoModelForCausalLM.from_pretrained(tmp_path)
 
 
+def test_a_state_dict_does_not_pass_for_a_folder(tmp_path):
+    model = patched(tiny())
+    model.save_pretrained(tmp_path)
+    config = transformers.AutoConfig.from_pretrained(tmp_path)
+    with pytest.raises(sg.CheckpointError, match="is missing"):
+        type(model).from_pretrained(None, config=config, state_dict=model.state_dict())
+
+
+def test_a_plain_weight_in_place_of_a_packed_conv1d_is_saved_the_right_way_round(tmp_path):
+    model = patched(tiny("gpt2"))
+    square = model.transformer.h[0].attn.c_proj
+    square.weight = torch.nn.Parameter(square.weight.dequantize())
+    expected = logits(model)
+    model.save_pretrained(tmp_path)
+    model.load_state_dict(model.state_dict())
+    for it in (model, AutoModelForCausalLM.from_pretrained(tmp_path), sg.torch.from_pretrained(tmp_path)):
+        torch.testing.assert_close(logits(it), expected)
+
+
 def test_mistakes_are_named(tmp_path):
     dense = tiny()
     dense.get_submodule(UP).weight[2, 3] = torch.inf

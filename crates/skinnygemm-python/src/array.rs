@@ -197,7 +197,7 @@ impl<'py> Array<'py> {
         static EMPTY: PyOnceLock<Py<PyAny>> = PyOnceLock::new();
         let py = self.object.py();
         let made = match self.torch {
-            Some(torch) => torch.empty(&self.object, shape, stand_in(dtype)),
+            Some(torch) => torch.empty(&self.object, self.device(), shape, stand_in(dtype)),
             None => EMPTY.import(py, "numpy", "empty")?.call1((PyTuple::new(py, shape)?, numpy_type(py, dtype)?)),
         };
         let failed = |cause| {

@@ -148,10 +148,20 @@ fn all<T, const COUNT: usize>(results: [PyResult<T>; COUNT]) -> PyResult<[T; COU
     Ok(std::array::from_fn(|_| all.next().expect("there is one for each")))
 }
 
+/// Calls each setter for which there is a value. A builder is large, and a chain of calls would copy it at every step.
+macro_rules! set_if_given {
+    ($builder:ident: $($setter:ident = $value:expr,)*) => {$(
+        if let Some(value) = $value {
+            $builder = $builder.$setter(value);
+        }
+    )*};
+}
+
 /// Finishes a [`Call`] with a builder that has one result.
 macro_rules! finish {
     ($call:expr, $builder:expr, $inputs:expr) => {{
-        let builder = $builder.strict($call.strict).with($call.kernel.as_deref(), |it, kernel| it.kernel(kernel));
+        let mut builder = $builder;
+        $crate::call::set_if_given!(builder: strict = $call.strict.then_some(true), kernel = $call.kernel.as_deref(),);
         $call.finish(
             $inputs,
             || builder.output().map(|output| [output]),
@@ -163,4 +173,4 @@ macro_rules! finish {
     }};
 }
 
-pub(crate) use finish;
+pub(crate) use {finish, set_if_given};

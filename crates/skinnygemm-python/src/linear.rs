@@ -1,11 +1,10 @@
 //! `linear`.
 
 use pyo3::prelude::*;
-use skinnygemm::internal::With;
 use skinnygemm::{Activation, Linear, WeightRef};
 
 use crate::array::Array;
-use crate::call::{Call, Optional, finish};
+use crate::call::{Call, Optional, finish, set_if_given};
 use crate::errors::Argument;
 use crate::format;
 use crate::operand::{self, Operand};
@@ -68,22 +67,23 @@ pub fn linear<'py>(
     };
     let scales = [scale("x_scale", x_scale)?, scale("weight_scale", weight_scale)?, scale("out_scale", out_scale)?];
     let [x_scale, weight_scale, out_scale] = scales.each_ref().map(Option::as_ref);
+    let out_dtype = call.dtype("out_dtype", out_dtype)?;
+    let x_group_size = x_group_size.map(|size| call.argument("x_group_size").size(size)).transpose()?;
+    let quantize_x = quantize_x.map(|format| format::format(call.argument("quantize_x"), format)).transpose()?;
 
-    let builder = Linear::input(call.x.view())
-        .weight(operand.for_a_call(&call.x)?)
-        .with(bias.as_ref().map(Array::view), Linear::bias)
-        .with(activation, Linear::activation)
-        .with(residual.as_ref().map(Array::view), Linear::residual)
-        .batch_invariant(batch_invariant)
-        .with(call.dtype("out_dtype", out_dtype)?, Linear::out_dtype)
-        .with(x_scale.map(ScaleArgument::scale), Linear::x_scale)
-        .with(weight_scale.map(ScaleArgument::scale), Linear::weight_scale)
-        .with(out_scale.map(ScaleArgument::scale), Linear::out_scale)
-        .with(x_group_size.map(|size| call.argument("x_group_size").size(size)).transpose()?, Linear::x_group_size)
-        .with(
-            quantize_x.map(|format| format::format(call.argument("quantize_x"), format)).transpose()?,
-            Linear::quantize_x,
-        );
+    let mut builder = Linear::input(call.x.view()).weight(operand.for_a_call(&call.x)?);
+    set_if_given!(builder:
+        bias = bias.as_ref().map(Array::view),
+        activation = activation,
+        residual = residual.as_ref().map(Array::view),
+        batch_invariant = batch_invariant.then_some(true),
+        out_dtype = out_dtype,
+        x_scale = x_scale.map(ScaleArgument::scale),
+        weight_scale = weight_scale.map(ScaleArgument::scale),
+        out_scale = out_scale.map(ScaleArgument::scale),
+        x_group_size = x_group_size,
+        quantize_x = quantize_x,
+    );
     let [a, b, c] = [x_scale, weight_scale, out_scale].map(|scale| scale.and_then(ScaleArgument::array));
     let [a, b, c, d, e] = [bias.as_ref(), residual.as_ref(), a, b, c].map(|array| array.and_then(Array::tensor));
     finish!(call, builder, &[operand.tensor(), a, b, c, d, e])
@@ -113,11 +113,8 @@ pub fn joined_linear<'py>(
     // They share their memory, so what is noted for one holds for all.
     operands[0].for_a_call(&call.x)?;
     let activation = activation.map(|name| call.argument("activation").parse(x.py(), name)).transpose()?;
-    let builder = Linear::input(call.x.view())
-        .weight(weight)
-        .with(bias, Linear::bias)
-        .with(activation, Linear::activation)
-        .batch_invariant(batch_invariant);
+    let mut builder = Linear::input(call.x.view()).weight(weight);
+    set_if_given!(builder: bias = bias, activation = activation, batch_invariant = batch_invariant.then_some(true),);
     let tensors: Vec<_> = operands.iter().map(Operand::tensor).chain(biases.iter().map(Array::tensor)).collect();
     finish!(call, builder, &tensors).map(Some)
 }

@@ -6,7 +6,7 @@ use pyo3::exceptions::PyTypeError;
 use pyo3::intern;
 use pyo3::prelude::*;
 use pyo3::sync::PyOnceLock;
-use pyo3::types::{PyDict, PyTuple};
+use pyo3::types::{IntoPyDict, PyTuple};
 use skinnygemm::{Allocator, DType, Device, Error, ErrorKind, Scratch, Stream, View};
 use smallvec::SmallVec;
 
@@ -32,6 +32,10 @@ pub struct Torch {
     gpu: fn(usize) -> Device,
     /// Ten times quicker than the public way, which is the fallback.
     raw_stream: Option<Py<PyAny>>,
+    /// What the code from PyTorch's own compiler allocates with. It takes half the time of the public way.
+    empty_on_cpu: Option<Py<PyAny>>,
+    /// The same, and the function that says which GPU is the current one.
+    empty_on_current_gpu: Option<[Py<PyAny>; 2]>,
     increment_version: Option<Py<PyAny>>,
     profiler_enabled: Option<Py<PyAny>>,
     /// Not a user annotation, so a GPU kernel's time is added to it. The public way is the fallback.
@@ -60,6 +64,10 @@ impl Torch {
                     .collect(),
                 gpu: if find(&["version", "hip"]).is_ok_and(|it| !it.is_none(py)) { Device::Hip } else { Device::Cuda },
                 raw_stream: find(&["_C", "_cuda_getCurrentRawStream"]).ok(),
+                empty_on_cpu: find(&["_C", "_dynamo", "guards", "_empty_strided_cpu"]).ok(),
+                empty_on_current_gpu: find(&["_C", "_dynamo", "guards", "_empty_strided_cuda"])
+                    .and_then(|empty| Ok([empty, find(&["_C", "_cuda_getDevice"])?]))
+                    .ok(),
                 increment_version: find(&["autograd", "graph", "increment_version"]).ok(),
                 profiler_enabled: find(&["autograd", "_profiler_enabled"]).ok(),
                 event: find(&["_C", "_profiler", "_RecordFunctionFast"])
@@ -142,16 +150,28 @@ impl Torch {
         })
     }
 
-    /// A new tensor on the device of `like`.
-    pub fn empty<'py>(&self, like: &Bound<'py, PyAny>, shape: &[usize], dtype: DType) -> PyResult<Bound<'py, PyAny>> {
+    /// A new row-major tensor on `device`, which is that of `like`.
+    pub fn empty<'py>(
+        &self,
+        like: &Bound<'py, PyAny>,
+        device: Device,
+        shape: &[usize],
+        dtype: DType,
+    ) -> PyResult<Bound<'py, PyAny>> {
         let (py, found) = (like.py(), self.dtypes.iter().find(|(_, it)| *it == dtype));
         let lacking = || PyTypeError::new_err(format!("this version of PyTorch has no {}", dtype.long_name()));
-        let dtype = &found.ok_or_else(lacking)?.0;
-        let options = (!like.getattr(intern!(py, "dtype"))?.is(dtype)).then(|| PyDict::new(py));
-        options.iter().try_for_each(|options| options.set_item(intern!(py, "dtype"), dtype))?;
-        // Separate sizes are parsed sooner than a tuple of them.
-        let sizes = if shape.is_empty() { PyTuple::new(py, [PyTuple::empty(py)])? } else { PyTuple::new(py, shape)? };
-        like.call_method(intern!(py, "new_empty"), sizes, options.as_ref())
+        let (dtype, sizes) = (&found.ok_or_else(lacking)?.0, PyTuple::new(py, shape)?);
+        let quick = match (&self.empty_on_cpu, &self.empty_on_current_gpu) {
+            _ if !self.is_plain(like) => None,
+            (empty, _) if device == Device::Cpu => empty.as_ref(),
+            (_, Some([empty, current])) if Some(current.call0(py)?.extract(py)?) == self.ordinal(device) => Some(empty),
+            _ => None,
+        };
+        let Some(empty) = quick else {
+            return like.call_method("new_empty", (sizes,), Some(&[("dtype", dtype)].into_py_dict(py)?));
+        };
+        let stride = |axis: usize| shape[axis + 1..].iter().fold(1_usize, |all, &size| all.saturating_mul(size.max(1)));
+        empty.bind(py).call1((sizes, PyTuple::new(py, (0..shape.len()).map(stride))?, dtype))
     }
 
     pub fn records_gradients(&self, py: Python<'_>) -> PyResult<bool> {
@@ -222,12 +242,12 @@ pub struct TorchAllocator<'a>(pub &'a Py<PyAny>);
 // SAFETY: torch aligns to 512, and reuses a block only in the order of the stream that was current when it was
 // allocated, which is the stream of the call.
 unsafe impl Allocator for TorchAllocator<'_> {
-    fn allocate(&self, bytes: usize, _: &Stream) -> Result<Scratch, Error> {
+    fn allocate(&self, bytes: usize, stream: &Stream) -> Result<Scratch, Error> {
         let allocate = |py: Python<'_>| -> PyResult<Scratch> {
             let torch = Torch::get(py)
                 .ok_or_else(|| Error::new(ErrorKind::Unavailable, "torch is not imported"))
                 .or_raise(py)?;
-            let block = torch.empty(self.0.bind(py), &[bytes], DType::U8)?;
+            let block = torch.empty(self.0.bind(py), stream.device(), &[bytes], DType::U8)?;
             Ok(Scratch::new(block.call_method0(intern!(py, "data_ptr"))?.extract()?, block.unbind()))
         };
         Python::attach(allocate)

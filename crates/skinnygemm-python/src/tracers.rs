@@ -20,8 +20,10 @@ impl Tracers {
     }
 
     fn may_watch(&self, py: Python<'_>) -> PyResult<bool> {
+        // Older versions of PyTorch keep no such flag.
+        let has_mode = self.dispatch_modes.bind(py).getattr_opt(intern!(py, "_is_in_torch_dispatch_mode"))?;
         Ok(self.is_jit_tracing.bind(py).call0()?.is_truthy()?
-            || self.dispatch_modes.bind(py).getattr(intern!(py, "_is_in_torch_dispatch_mode"))?.is_truthy()?
+            || has_mode.map_or(Ok(false), |it| it.is_truthy())?
             || self.forward_ad.bind(py).getattr(intern!(py, "_current_level"))?.extract::<isize>()? >= 0)
     }
 

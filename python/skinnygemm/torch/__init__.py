@@ -3,7 +3,7 @@
 Importing this registers our quantizer with transformers, if that is installed.
 """
 
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from skinnygemm.torch import _config, _dispatch  # noqa: F401
 from skinnygemm.torch._linear import Linear
@@ -18,14 +18,19 @@ from skinnygemm.torch._v1 import PackedWeight, Share  # noqa: F401
 
 __all__ = ["ColumnParallel", "Linear", "PackedTensor", "PatchReport", "RowParallel", "from_pretrained", "patch"]
 
-if TYPE_CHECKING or _config.has_transformers():
+# All else works without transformers, or with one that is too old or cannot be imported.
+try:
     from skinnygemm.torch import _saving  # noqa: F401
+
+    _config.require_transformers("SkinnygemmConfig")
     from skinnygemm.torch._quantizer import SkinnygemmConfig
 
     __all__ += ["SkinnygemmConfig"]
-else:
+except Exception as error:
+    _cause = error
 
     def __getattr__(name: str) -> Any:
         if name == "SkinnygemmConfig":
             _config.require_transformers(name)
+            raise _cause
         raise AttributeError(f"module 'skinnygemm.torch' has no attribute {name!r}")

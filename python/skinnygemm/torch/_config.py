@@ -1,6 +1,5 @@
 """A model's JSON files as the objects of transformers, however they were saved."""
 
-import importlib.metadata
 import inspect
 import json
 from pathlib import Path
@@ -10,23 +9,13 @@ from skinnygemm import _core
 from skinnygemm._errors import CheckpointError
 
 
-def _transformers_version() -> str | None:
-    try:
-        return importlib.metadata.version("transformers")
-    except importlib.metadata.PackageNotFoundError:
-        return None
-
-
-def has_transformers() -> bool:
-    """Whether a version that we can work with is installed."""
-    version = _transformers_version()
-    return version is not None and int(version.split(".")[0]) >= 5
-
-
 def require_transformers(who: str) -> None:
-    if not has_transformers():
-        found = f", not {version}" if (version := _transformers_version()) else ""
-        raise ImportError(f"{who} needs transformers 5 or later{found}: pip install --upgrade transformers")
+    try:
+        import transformers
+    except ImportError as error:
+        raise ImportError(f"{who} needs transformers 5 or later: pip install transformers") from error
+    if int(transformers.__version__.split(".")[0]) < 5:
+        raise ImportError(f"{who} needs transformers 5 or later, not {transformers.__version__}")
 
 
 def _read(path: Path) -> dict[str, Any]:

@@ -180,7 +180,7 @@ def _write(operator: Any, targets: list[PackedTensor], args: Any, kwargs: dict[s
     # that their operands have one type.
     is_exact = torch.Tag.pointwise in operator.tags and "out" not in kwargs and targets[0].dtype in FLOATS
     values = {
-        it._contents: it._values(torch.float32 if is_exact and not it._is_dense() else it.dtype) for it in targets
+        it._contents: it._all_values(torch.float32 if is_exact and not it._is_dense() else it.dtype) for it in targets
     }
     originals: dict[int, tuple[torch.Tensor, PackedTensor]] = {}
 

@@ -4,6 +4,7 @@ import contextlib
 from typing import Any
 
 import torch
+from torch._C import _is_any_autocast_enabled
 from torch.nn.modules import module as _modules
 
 from skinnygemm import _core
@@ -15,10 +16,6 @@ from skinnygemm.torch._tensor import PackedTensor
 
 def has_hooks(module: Any) -> bool:
     return len(module._forward_hooks) + len(module._forward_pre_hooks) > 0
-
-
-def has_global_hooks() -> bool:
-    return len(_modules._global_forward_hooks) + len(_modules._global_forward_pre_hooks) > 0
 
 
 def is_untouched(module: Any) -> bool:
@@ -104,9 +101,10 @@ class Joint(torch.nn.Module):
 
     def operands(self) -> Operands | None:
         """None if one call would not do what theirs do."""
-        if has_global_hooks():
+        if len(_modules._global_forward_hooks) + len(_modules._global_forward_pre_hooks) > 0:
             return None
-        (block, names), layers, weights, biases = self._home, [], [], []
+        layers: list[Any] = []
+        (block, names), weights, biases = self._home, [], []
         for name in names:
             layers.append(layer := block._modules.get(name))
             if (
@@ -129,7 +127,7 @@ class Joint(torch.nn.Module):
         if operands is None:
             raise ArgumentError(f"{' or '.join(self._home[1])} has been replaced or has hooks; call the block itself")
         layers, weights, biases = operands
-        if torch._C._is_any_autocast_enabled():
+        if _is_any_autocast_enabled():
             input, weights = autocast(input, weights)
         if needs_operator(weights[0]):
             return _operator.linear(input, weights, "", biases, None, activation, layers[0].batch_invariant, None)
@@ -166,10 +164,10 @@ class Joint(torch.nn.Module):
 
     # A copy of a parameter has memory of its own. The block may not be there yet when this is restored, but they are.
     def __getstate__(self) -> dict[str, Any]:
-        return {**super().__getstate__(), "joined": self.layers() if self.are_joined() else None}
+        return {**super().__getstate__(), "joined": self.layers() if self.are_joined() else None}  # type: ignore[no-untyped-call]
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         layers = state.pop("joined")
-        super().__setstate__(state)
+        super().__setstate__(state)  # type: ignore[no-untyped-call]
         if layers is not None and all("_parameters" in getattr(it, "__dict__", ()) for it in layers):
             join_again(layers)

@@ -78,6 +78,8 @@ class Linear(torch.nn.Linear):
 
     __module__ = "skinnygemm.torch"
     batch_invariant = False
+    # Whether it stands in for a ``Conv1D``, whose plain weight is ``[K, N]`` in a state dict.
+    _for_conv1d = False
 
     def __init__(
         self,
@@ -126,6 +128,7 @@ class Linear(torch.nn.Linear):
         transposed = is_transposed(module) and not isinstance(weight, PackedTensor)
         invariant = isinstance(module, Linear) and module.batch_invariant
         layer = cls(weight, module.bias, transposed=transposed, batch_invariant=invariant)
+        layer._for_conv1d = is_conv1d(module) or getattr(module, "_for_conv1d", False)
         layer.training, layer._parameters = module.training, {**module._parameters, **layer._parameters}
         for members in ("_buffers", "_non_persistent_buffers_set", "_modules"):
             getattr(layer, members).update(getattr(module, members))
@@ -186,7 +189,7 @@ class Linear(torch.nn.Linear):
     def _apply(self, fn: Callable[[torch.Tensor], torch.Tensor], recurse: bool = True) -> "Linear":
         weight = self._parameters.get("weight")
         if not isinstance(weight, PackedTensor):
-            super()._apply(fn, recurse)
+            super()._apply(fn, recurse)  # type: ignore[no-untyped-call]
             return self
         # PyTorch would swap the tensor for the new one, which it refuses once the compiler has seen it.
         with torch.no_grad():
@@ -224,7 +227,7 @@ class Linear(torch.nn.Linear):
             _offload.adopt(self)
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        super().__setstate__(state)
+        super().__setstate__(state)  # type: ignore[no-untyped-call]
         # In version 1 a child held the packed weight, and a dense layer had None in its place.
         vars(self).pop("skinnygemm", None)
         if (child := self._modules.pop("skinnygemm", None)) is not None:

@@ -8,6 +8,9 @@ import torch
 from skinnygemm import _core, _streams
 from skinnygemm._errors import NO_GRADIENT, ArgumentError
 
+if torch.__version__ < "2.7":
+    raise ImportError(f"skinnygemm.torch needs PyTorch 2.7 or later, not {torch.__version__}")
+
 _CURVES_OF_GATES = {"swiglu": "silu", "geglu": "gelu", "geglu_tanh": "gelu_tanh"}
 
 parse = functools.lru_cache(maxsize=4096)(_core.Packing)

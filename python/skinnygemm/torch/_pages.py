@@ -15,8 +15,8 @@ def _mappings() -> set[tuple[str, int, int]]:
     """The file, the address and the size of each mapping that starts where its file does."""
     maps = Path("/proc/self/maps")
     rows = [line.split(maxsplit=5) for line in os.fsdecode(maps.read_bytes()).splitlines()] if maps.exists() else []
-    spans = [(row[5], *(int(end, 16) for end in row[0].split("-"))) for row in rows if row[5:] and not int(row[2], 16)]
-    return {(file, start, end - start) for file, start, end in spans}
+    spans = [(row[5], row[0].split("-")) for row in rows if row[5:] and int(row[2], 16) == 0]
+    return {(file, int(start, 16), int(end, 16) - int(start, 16)) for file, (start, end) in spans}
 
 
 def byte_ranges(file: str) -> dict[str, range]:

@@ -126,7 +126,7 @@ class RowParallel(_Parallel):
             raise ArgumentError(
                 f"RowParallel: bias is {list(bias.shape)} on {bias.device}; it must be [{n}] on {device}"
             )
-        self.reduce_dtype = reduce_dtype
+        self.reduce_dtype: torch.dtype = reduce_dtype
 
     @classmethod
     def from_checkpoint(

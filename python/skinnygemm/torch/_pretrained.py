@@ -102,8 +102,8 @@ class _Builder:
             if _experts.is_stack(module):
                 _experts.install(module, name, [self.linear(names, None, module.has_bias) for names in members])
             elif is_plain_linear(module):
-                layer = self.linear(members[0], module.bias, module.bias is not None)
-                module.weight, module.bias = layer.weight, layer.bias
+                loaded = self.linear(members[0], module.bias, module.bias is not None)
+                module.weight, module.bias = loaded.weight, loaded.bias
             else:
                 # An embedding or a router, which needs the values themselves.
                 values = torch.from_numpy(self.checkpoint[members[0][0]].dequantize()).to(self.dtype)

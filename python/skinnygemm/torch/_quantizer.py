@@ -77,7 +77,7 @@ class _Load(ConversionOps):
         self.shapes = {key: it.shape for key, it in model.state_dict().items() if isinstance(it, torch.Tensor)}
         self.error: Exception | None = None
         # The loader's own set, from which it removes each key that it finds or ties.
-        self.missing: set[str] = set()
+        self.missing: set[str] | None = None
         # What the hook of each layer on the disk is to fetch from us.
         self.on_disk: dict[str, dict[str, torch.Tensor]] = {}
         self._check_placeholders()
@@ -93,8 +93,9 @@ class _Load(ConversionOps):
             if _experts.is_stack(module):
                 self.keys |= {f"{name}.{stack}" for stack, it in module.named_parameters(recurse=False) if it.ndim == 3}
         biases = self.folder.places.keys() & {f"{it}.bias" for it in self.folder.saved_layers()}
-        ours = [f"{re.escape(it)}$" for it in (SAVED_KEY, *biases)]
-        model._keys_to_ignore_on_load_unexpected = {*(model._keys_to_ignore_on_load_unexpected or ()), *ours}
+        theirs = model._keys_to_ignore_on_load_unexpected
+        patterns = [*(theirs or ()), *(f"{re.escape(it)}$" for it in (SAVED_KEY, *biases))]
+        model._keys_to_ignore_on_load_unexpected = set(patterns) if isinstance(theirs, set) else patterns
         self.bytes_per_element = functools.cache(self._bytes_per_element)
 
     def _check_placeholders(self) -> None:
@@ -152,6 +153,9 @@ class _Load(ConversionOps):
         if layers:
             weight, bias = self._read(layers[0], tensor)
             _check_shape(key, weight.shape, _matrix_shape(module))
+            # The loader would tie it to an embedding that has the same values, and so give up the packed ones.
+            if model.all_tied_weights_keys.get(key, key) not in self.keys:
+                del model.all_tied_weights_keys[key]
             # A quantized checkpoint can bring a bias that the architecture lacks.
             if module.bias is None and bias is not None:
                 module.bias = torch.nn.Parameter(bias, requires_grad=False)
@@ -178,12 +182,13 @@ class _Load(ConversionOps):
         return None
 
     def convert(self, input_dict: dict[str, Any], *args: Any, **context: Any) -> dict[str, Any]:
-        results, self.missing = {}, context["missing_keys"]
+        results = {}
+        self.missing = missing = context["missing_keys"]
         for key, value in input_dict.items():
             result = value[0] if isinstance(value, list) else value
             if key in self.keys:
                 result = self._pack_unless_failed(context["model"], key, result, context["source_patterns"][0])
-                self.missing.discard(key)
+                missing.discard(key)
             if result is not None:
                 results[key] = result
         return results
@@ -193,7 +198,7 @@ class _Load(ConversionOps):
             raise self.error
         # Another class may have a new head, which is meant to be random.
         if self.is_saved and type(model).__name__ in (model.config.architectures or ()):
-            for key in sorted(self.missing):
+            for key in sorted(self.keys if self.missing is None else self.missing):
                 if not any(re.search(pattern, key) for pattern in model._keys_to_ignore_on_load_missing or ()):
                     raise CheckpointError(f"{key!r} is missing, and a {type(model).__name__} needs it")
         # With a quantizer, some versions of transformers check no shape at all.

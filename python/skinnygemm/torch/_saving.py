@@ -12,30 +12,30 @@ from contextlib import contextmanager
 from typing import Any
 
 import torch
-from transformers import PreTrainedModel
+from transformers.modeling_utils import PreTrainedModel
 
 from skinnygemm.torch import _choice, _experts, _fusions
 from skinnygemm.torch._contents import CPU
 from skinnygemm.torch._linear import Linear
-from skinnygemm.torch._quantizer import SkinnygemmConfig
 from skinnygemm.torch._tensor import SAVED_KEY, PackedTensor
 
 _save_pretrained = PreTrainedModel.save_pretrained
 
 
-def _mark(model: Any) -> SkinnygemmConfig | None:
-    """What config.json is to say of the model as it is now, or None if it has no packed layer."""
+def _mark(model: Any) -> dict[str, Any] | None:
+    """The ``SkinnygemmConfig`` of the model as it is now, or None if it has no packed layer."""
     layers = _choice.linear_layers(model)
     ours = [it for it in layers.values() if isinstance(it, Linear)]
     formats = Counter(it.weight.format for it in ours if isinstance(it.weight, PackedTensor))
     if not formats:
         return None
-    return SkinnygemmConfig(
-        formats.most_common(1)[0][0],
-        [name for name, it in layers.items() if not isinstance(it, Linear)],
-        fuse=any(joint in vars(it) for it in model.modules() for joint in _fusions.JOINTS),
-        batch_invariant=all(it.batch_invariant for it in ours),
-    )
+    return {
+        "quant_method": "skinnygemm",
+        "format": str(formats.most_common(1)[0][0]),
+        "skip": [name for name, it in layers.items() if not isinstance(it, Linear)],
+        "fuse": any(joint in vars(it) for it in model.modules() for joint in _fusions.JOINTS),
+        "batch_invariant": all(it.batch_invariant for it in ours),
+    }
 
 
 def _placeholders(model: Any, state: dict[str, Any]) -> dict[str, torch.Tensor]:

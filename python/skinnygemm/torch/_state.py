@@ -44,9 +44,9 @@ def save(layer: Any, state: dict[str, Any], prefix: str) -> None:
         weight = _offload.weight_of(layer)
         no_values = torch.empty(0, dtype=torch.uint8, device="meta")
         state[prefix + SAVED_KEY] = no_values if weight.is_meta else saved(weight._as_contents())
-    elif weight is not None and layer.transposed:
-        # Safetensors takes nothing else.
-        state[prefix + "weight"] = weight.contiguous()
+    elif weight is not None and (layer.transposed or layer._for_conv1d):
+        # Safetensors takes nothing but contiguous tensors.
+        state[prefix + "weight"] = (weight if layer.transposed else weight.T).contiguous()
 
 
 def is_placeholder(value: Any) -> bool:
@@ -67,6 +67,9 @@ def prepare_to_load(
     """Put the saved weight in ``state`` as a tensor that ``nn.Module`` can load. If there is none, the layer's own."""
     own, key, saved_key = layer._parameters.get("weight"), prefix + "weight", prefix + SAVED_KEY
     plain = state.get(key)
+    is_turned = layer._for_conv1d and not layer.transposed and not isinstance(own, PackedTensor)
+    if is_turned and isinstance(plain, torch.Tensor) and plain.ndim == 2:
+        state[key] = plain.T
     if not isinstance(own, PackedTensor) or (isinstance(plain, PackedTensor) and saved_key not in state):
         return
     if key in state and not is_placeholder(plain):

@@ -85,7 +85,7 @@ class PackedTensor(torch.Tensor):
         with torch.inference_mode(self.is_inference()):
             return wrap(self._contents, self.dtype, geometry)
 
-    def _values(self, dtype: torch.dtype) -> torch.Tensor:
+    def _all_values(self, dtype: torch.dtype) -> torch.Tensor:
         """All of the contents as a plain tensor. For dense ones it may be their own memory."""
         buffer, packing = self._contents.memory
         values: torch.Tensor = buffer if packing is None else _operator.dequantize(buffer, str(packing))
@@ -97,7 +97,7 @@ class PackedTensor(torch.Tensor):
         return values if self._whole_contents else values.as_strided(shape, strides, values.storage_offset() + offset)
 
     def _dense(self) -> torch.Tensor:
-        return self._within(self._values(self.dtype))
+        return self._within(self._all_values(self.dtype))
 
     def _as_weight(self) -> _core.Weight:
         """The contents, or a copy of some of their rows and columns."""
@@ -145,7 +145,7 @@ class PackedTensor(torch.Tensor):
 
     def dequantize(self) -> torch.Tensor:
         """The values as a plain float32 tensor, on the same device."""
-        values = self._within(self._values(torch.float32))
+        values = self._within(self._all_values(torch.float32))
         return values.clone() if self._is_dense() else values
 
     def element_size(self) -> Any:
@@ -167,7 +167,7 @@ class PackedTensor(torch.Tensor):
         """Tells weights apart, as code that looks for ties expects, but is no address: the elements have none."""
         return 0 if self.is_meta else _NOWHERE + (self._contents.serial_number << 32) + int(self.storage_offset())
 
-    @property  # type: ignore[override]
+    @property
     def data(self) -> torch.Tensor:
         return self.detach()
 
@@ -198,7 +198,7 @@ class PackedTensor(torch.Tensor):
     def __dlpack__(self, *args: Any, **kwargs: Any) -> Any:
         raise self._contents.refusal("lend its memory, which is packed")
 
-    def __repr__(self, *, tensor_contents: Any = None) -> str:
+    def __repr__(self, *, tensor_contents: Any = None) -> str:  # type: ignore[override]
         packing = self._contents.memory.packing
         format = "" if packing is None else f", format='{packing.format}'"
         return f"PackedTensor(shape={tuple(self.shape)}{format}, dtype={self.dtype}, device='{self.device}')"
@@ -266,7 +266,7 @@ def _parameter(contents: Contents, dtype: torch.dtype) -> PackedTensor:
     with torch.inference_mode(False):
         tensor = wrap(contents, dtype)
     # This is how `nn.Parameter` marks a subclass.
-    tensor._is_param = True  # type: ignore[attr-defined]
+    tensor._is_param = True
     return tensor
 
 

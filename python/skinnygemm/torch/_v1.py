@@ -34,7 +34,7 @@ class Share(torch.nn.Module):
     """Some rows of a joint layer. It becomes a ``Linear`` once its block is there too."""
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        super().__setstate__(state)
+        super().__setstate__(state)  # type: ignore[no-untyped-call]
         block, joint = state["_home"]
         if "_modules" in vars(block):
             _upgrade(block, joint)
