@@ -65,7 +65,11 @@ class Projections:
     def __init__(self, results: torch.Tensor, layers: list[Any], weights: list[Any]) -> None:
         q, k, v = weights[0].shape[0], weights[1].shape[0], weights[2].shape[0]
         self.layers, self.shape = layers, results.shape
-        self.parts = results.narrow(-1, 0, q), results.narrow(-1, q, k), results.narrow(-1, q + k, v)
+        # One operation is quicker than three, but autograd forbids writing to its results.
+        if results.requires_grad:
+            self.parts: Any = results.narrow(-1, 0, q), results.narrow(-1, q, k), results.narrow(-1, q + k, v)
+        else:
+            self.parts = results.split_with_sizes((q, k, v), -1)
 
 
 class Linear(torch.nn.Linear):
