@@ -228,7 +228,9 @@ pub fn dtype(argument: Argument, value: &Bound<'_, PyAny>) -> PyResult<DType> {
     if value.is_instance_of::<PyString>() || value.get_type().module()? == "torch" {
         return argument.parse(py, &value.str()?.to_cow()?);
     }
-    let descr = PyArrayDescr::new(py, value).map_err(|_| argument.wrong_type(value, "a dtype or the name of one"))?;
+    // For None, NumPy gives neither a dtype nor an error.
+    let descr = if value.is_none() { None } else { PyArrayDescr::new(py, value).ok() };
+    let descr = descr.ok_or_else(|| argument.wrong_type(value, "a dtype or the name of one"))?;
     numpy_dtype(&descr)?
         .ok_or_else(|| argument.error(py, ErrorKind::InvalidType, format_args!("is {descr}, which is not supported")))
 }
