@@ -1,10 +1,11 @@
-"""How fast a layer of each kind of checkpoint is packed, and how large it then is. The files hold random codes."""
+"""How fast a layer of each kind of checkpoint is packed, how large it then is, and how long many take to open."""
 
 import json
 import statistics
 import struct
 import tempfile
 import time
+import timeit
 from collections.abc import Callable
 from functools import partial
 from pathlib import Path
@@ -14,12 +15,14 @@ import numpy as np
 import numpy.typing as npt
 import report
 import torch
+from safetensors.numpy import save_file as save_arrays
 from safetensors.torch import save_file
 
 import skinnygemm as sg
 
 N, K = 14336, 4096
 ROUNDS = 5
+CROWDS = [(2000, 2000), (18_000, 240), (180_000, 2400)]
 # The number of each type, the bits of a code, the values and bytes of a block, and the bytes that top its floats.
 GGUF_TYPES = {
     "Q4_0": (2, 4, 32, 18, [1]),
@@ -110,13 +113,27 @@ def measure(write: Callable[[Path], None]) -> dict[str, float]:
     return {"MB/s": N * K * weight.format.bits / 8e6 / statistics.median(times), "size": weight.nbytes / stored}
 
 
+def seconds_to_open(layers: int, overrides: int) -> float:
+    """A GPTQ model of tiny layers, whose config has settings of their own for some of them."""
+    layer = {"qweight": noise(4, 32).view("i4"), "qzeros": noise(1, 4).view("i4"), "scales": np.ones((1, 8), "f2")}
+    sizes = {"bits": 4, "group_size": 32}
+    settings = {"quant_method": "gptq", **sizes, "dynamic": {rf"+:layers\.{i}$": sizes for i in range(overrides)}}
+    with tempfile.TemporaryDirectory() as folder:
+        tensors = {f"layers.{i}.{role}": it for i in range(layers) for role, it in layer.items()}
+        save_arrays(tensors, Path(folder, "model.safetensors"))
+        Path(folder, "config.json").write_text(json.dumps({"quantization_config": settings}))
+        return statistics.median(timeit.repeat(lambda: sg.load(folder), number=1, repeat=ROUNDS))
+
+
 def main() -> None:
     args = report.parser(__doc__).parse_args()
     print(f"{report.device_name('cpu')}, one layer of {N} × {K}, from the page cache")
     figures = {name: measure(write) for name, write in WRITERS.items()}
     rows = [[name, f"{it['MB/s']:.0f}", f"{it['size']:.3f}×"] for name, it in figures.items()]
     report.print_table(["Checkpoint", "MB of codes a second", "Memory over file"], rows)
-    report.write_json(args.json, figures)
+    opening = {f"{layers:,} and {overrides:,}": seconds_to_open(layers, overrides) for layers, overrides in CROWDS}
+    report.print_table(["Layers and overrides", "Seconds to open"], [[it, f"{opening[it]:.3f}"] for it in opening])
+    report.write_json(args.json, figures | {"seconds to open": opening})
 
 
 if __name__ == "__main__":

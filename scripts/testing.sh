@@ -13,6 +13,11 @@ install_tools() {
     local libraries
     libraries=$(printf '%s:' "$venv"/lib/python3*/site-packages/nvidia/*/lib)
     export SKINNYGEMM_CUDA_LIBS=${SKINNYGEMM_CUDA_LIBS:-${libraries%:}}
+    # The NVRTC that PyTorch 2.4 brings. There is none for Arm.
+    if [ "$(uname -m)" = x86_64 ]; then
+        export SKINNYGEMM_TEST_OLD_NVRTC=$root/target/old-nvrtc/nvidia/cuda_nvrtc/lib
+        [ -d "$SKINNYGEMM_TEST_OLD_NVRTC" ] || pip_install --target target/old-nvrtc nvidia-cuda-nvrtc-cu12==12.1.105
+    fi
     if ! has_conda_tools; then
         echo "SKIPPED: the tests of AMD's compilers, which need micromamba and x86-64" >&2
     # A machine with an AMD card has a ROCm of its own, which ours must not replace.

@@ -8,7 +8,7 @@ import importlib
 from typing import TYPE_CHECKING, Any
 
 from skinnygemm import compat
-from skinnygemm._checkpoint import Checkpoint, load
+from skinnygemm._checkpoint import Checkpoint, from_tensors, load
 from skinnygemm._core import (
     Format,
     Plan,
@@ -19,6 +19,8 @@ from skinnygemm._core import (
     devices,
     dynamic_quantize,
     fake_quantize,
+    from_gguf,
+    from_matmul_nbits,
     linear,
     load_tuning,
     quantize,
@@ -67,6 +69,9 @@ __all__ = [
     "dynamic_quantize",
     "explain",
     "fake_quantize",
+    "from_gguf",
+    "from_matmul_nbits",
+    "from_tensors",
     "linear",
     "load",
     "load_tuning",

@@ -1,6 +1,7 @@
-"""Models in files."""
+"""Models in files, or in tensors that have been read from them."""
 
 import difflib
+import json
 import operator
 import os
 import warnings
@@ -36,9 +37,20 @@ class Checkpoint(Mapping[str, _core.Weight]):
     __module__ = "skinnygemm"
 
     def __init__(self, path_or_hub_id: str | os.PathLike[str]) -> None:
-        self._files = _core.Checkpoint(path_or_hub_id)
-        self._model = os.fspath(path_or_hub_id)
-        self._shapes = {name: shape for name, shape, _ in self._files.layers()}
+        self._open(_core.Checkpoint(path_or_hub_id), os.fspath(path_or_hub_id))
+
+    @classmethod
+    def _around(cls, files: _core.Checkpoint, model: str, *, takes_plain_tensors: bool = False) -> "Checkpoint":
+        """Messages call it ``model``. For a caller who takes the plain tensors, none of those is passed over."""
+        checkpoint = cls.__new__(cls)
+        checkpoint._open(files, model, takes_plain_tensors)
+        return checkpoint
+
+    def _open(self, files: _core.Checkpoint, model: str, takes_plain_tensors: bool = False) -> None:
+        self._files, self._model = files, model
+        self._shapes = {name: shape for name, shape, _ in files.layers()}
+        for warning in files.warnings(not takes_plain_tensors):
+            warnings.warn(warning, CheckpointWarning, stacklevel=4)
 
     def _known(self, name: str) -> str:
         if name not in self:
@@ -98,3 +110,21 @@ def load(path_or_hub_id: str | os.PathLike[str]) -> Checkpoint:
     The result maps each linear layer's name to its ``Weight``. Files are mapped, and nothing is requantized.
     """
     return Checkpoint(path_or_hub_id)
+
+
+def from_tensors(tensors: Mapping[str, Any], config: Mapping[str, Any] | str | None = None) -> Checkpoint:
+    """Read arrays on the CPU as ``load`` reads the tensors of a safetensors file, in any dialect. They are copied.
+
+    ``config`` is the model's config.json, or only its quantization config, as a dict or as text.
+    """
+    if not isinstance(tensors, Mapping) or not all(isinstance(name, str) for name in tensors):
+        raise ArgumentTypeError("from_tensors: tensors must be a mapping from names to arrays")
+    if not isinstance(config, Mapping | str | None):
+        raise ArgumentTypeError(f"from_tensors: config is a {type(config).__name__}; it must be a dict or JSON text")
+    files = [] if config is None else [("config.json", config if isinstance(config, str) else as_json(config))]
+    return Checkpoint._around(_core.Checkpoint.from_tensors(list(tensors.items()), files), "the tensors")
+
+
+def as_json(config: Mapping[str, Any]) -> str:
+    """A config in memory may have values such as ``torch.int32``, which its file has as text."""
+    return json.dumps(dict(config), default=str)

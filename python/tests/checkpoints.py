@@ -5,8 +5,11 @@ import shutil
 from pathlib import Path
 
 import numpy as np
+import pytest
 import torch
 from safetensors.torch import load_file, save_file
+
+import skinnygemm as sg
 
 FIXTURES = Path(__file__).parents[2] / "fixtures" / "checkpoints"
 
@@ -58,3 +61,10 @@ def gptq_settings(**more):
 
 def values(checkpoint):
     return {name: weight.dequantize().tolist() for name, weight in checkpoint.items()}
+
+
+def refused(path, *parts):
+    with pytest.raises(sg.CheckpointError) as caught:
+        list(sg.load(path).values())
+    for part in parts:
+        assert part in str(caught.value)

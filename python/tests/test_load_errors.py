@@ -6,16 +6,9 @@ import struct
 import numpy as np
 import pytest
 import torch
-from checkpoints import copied, edit_settings, edit_tensors, gptq_layer, gptq_settings, write
+from checkpoints import copied, edit_settings, edit_tensors, gptq_layer, gptq_settings, refused, write
 
 import skinnygemm as sg
-
-
-def refused(path, *parts):
-    with pytest.raises(sg.CheckpointError) as caught:
-        list(sg.load(path).values())
-    for part in parts:
-        assert part in str(caught.value)
 
 
 def replace(path, old, new):
@@ -37,13 +30,6 @@ def test_a_truncated_file(tmp_path, name, file, tensor):
     path = copied(name, tmp_path) / file
     path.write_bytes(path.read_bytes()[: -500 if name == "onnx" else -200])
     refused(path.parent, file, tensor, "cut short")
-
-
-def test_a_file_that_shrinks_after_it_was_opened(tmp_path):
-    checkpoint = sg.load(copied("awq", tmp_path))
-    (tmp_path / "awq" / "model.safetensors").write_bytes(b"")
-    with pytest.raises(sg.CheckpointError, match="cut short since it was opened"):
-        checkpoint["layer"]
 
 
 def safetensors(folder, header, data=bytes(32)):
@@ -114,8 +100,8 @@ def test_gguf_shards_are_found_or_missed(tmp_path):
 
 
 def test_what_is_past_a_limit(tmp_path):
-    refused(gguf(tmp_path, count=2**40), "tensors, and the limit is 1000000")
-    refused(gguf(tmp_path, entries=2**40), "metadata entries, and the limit is 1000000")
+    refused(gguf(tmp_path, count=2**40), "tensors, and the limit is 900000")
+    refused(gguf(tmp_path, entries=2**40), "metadata entries, and the limit is 900000")
     refused(
         gguf(tmp_path, text("deep") + struct.pack("<I", 9) + struct.pack("<IQ", 9, 1) * 40, 1), "deep", "limit of 32"
     )
@@ -127,7 +113,7 @@ def test_what_is_past_a_limit(tmp_path):
     (tmp_path / "model.safetensors").write_bytes(struct.pack("<Q", 2**40))
     refused(tmp_path, "the limit is 100000000")
     stack = {"experts.up_proj": {"dtype": "F16", "shape": [2**21, 1, 1], "data_offsets": [0, 2**22]}}
-    refused(safetensors(tmp_path, stack, bytes(2**22)), "experts.up_proj", "limit of 1000000")
+    refused(safetensors(tmp_path, stack, bytes(2**22)), "experts.up_proj", "limit of 200000")
     (write(tmp_path, {"a.weight": torch.ones(2, 2)}) / "config.json").write_text('{"a":' * 1000)
     refused(tmp_path, "config.json", "recursion limit")
 

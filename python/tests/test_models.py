@@ -1,6 +1,7 @@
-"""Real models from the Hugging Face Hub. Where it cannot be reached, these are skipped."""
+"""Real models from the Hugging Face Hub. Where it cannot be reached, these are skipped, but fail in CI."""
 
 import copy
+import os
 import subprocess
 import sys
 from pathlib import Path
@@ -20,6 +21,8 @@ def original(request):
         model = AutoModelForCausalLM.from_pretrained(request.param, dtype=torch.float32)
         prompt = AutoTokenizer.from_pretrained(request.param)("The three largest planets are", return_tensors="pt")
     except OSError as error:
+        if os.environ.get("CI"):
+            raise
         pytest.skip(f"{request.param} cannot be fetched: {error}")
     return model.requires_grad_(False), prompt
 

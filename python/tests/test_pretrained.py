@@ -128,6 +128,48 @@ def test_nothing_is_made_up_or_dropped(tmp_path, change, cause):
         sg.torch.from_pretrained(tmp_path / "quantized")
 
 
+@pytest.mark.parametrize("kind", ["dense", "quantized"])
+@pytest.mark.parametrize(("gone", "named"), [("1.w3", "1.w3"), ("2.w1", "2.w1"), ("0.w2", "0.w2"), ("1.", "1.w1")])
+def test_a_missing_part_of_an_expert_is_named(tmp_path, kind, gone, named):
+    experts = "model.layers.1.block_sparse_moe.experts."
+    pair(tmp_path, "mixtral")
+    edit_tensors(tmp_path / kind, lambda all: [all.pop(name) for name in list(all) if name.startswith(experts + gone)])
+    with pytest.raises(sg.CheckpointError, match=f"'{experts}{named}' is missing"):
+        sg.torch.from_pretrained(tmp_path / kind)
+
+
+T5 = {"vocab_size": 96, "d_model": 64, "d_ff": 32, "d_kv": 32, "num_layers": 1, "num_heads": 2}
+GLM = SIZES | {"num_key_value_heads": 1, "n_routed_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 32}
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
+@pytest.mark.parametrize(
+    ("auto", "kind", "sizes"),
+    [("AutoModelForSeq2SeqLM", "t5", T5), ("AutoModelForCausalLM", "glm4_moe", GLM)]
+    + [("AutoModelForCausalLM", "gpt_oss", MODELS["gpt_oss"])],
+)
+def test_tensors_keep_the_types_that_transformers_keeps(tmp_path, auto, kind, sizes, dtype):
+    auto = getattr(transformers, auto)
+    auto.from_config(transformers.AutoConfig.for_model(kind, **sizes)).save_pretrained(tmp_path)
+    theirs, ours = auto.from_pretrained(tmp_path, dtype=dtype), sg.torch.from_pretrained(tmp_path, dtype=dtype)
+    tensors = dict([*ours.named_parameters(remove_duplicate=False), *ours.named_buffers()])
+    for name, tensor in theirs.state_dict().items():
+        assert tensors[name].dtype == tensor.dtype and torch.equal(tensors[name] + 0, tensor), name
+
+
+@torch.no_grad()
+def test_a_quantized_layer_that_transformers_keeps_in_f32(tmp_path):
+    model = transformers.AutoModelForSeq2SeqLM.from_config(transformers.AutoConfig.for_model("t5", **T5))
+    model.save_pretrained(tmp_path)
+    name = "encoder.block.0.layer.1.DenseReluDense.wo"
+    stored, values = as_gptq(name, model.get_submodule(name).weight)
+    edit_tensors(tmp_path, lambda tensors: (tensors.pop(f"{name}.weight"), tensors.update(stored)))
+    settings = {"quantization_config": {"quant_method": "gptq", "bits": 8, "group_size": -1}}
+    (tmp_path / "config.json").write_text(json.dumps(json.loads((tmp_path / "config.json").read_text()) | settings))
+    weight = sg.torch.from_pretrained(tmp_path, dtype=torch.float16).get_submodule(name).weight
+    assert weight.dtype == torch.float32 and torch.equal(weight + 0, values)
+
+
 def test_what_is_no_transformers_model_is_refused():
     for folder, cause in [
         ("gguf", "takes safetensors"),

@@ -336,6 +336,11 @@ extern "C" {
 // Opens a folder, a safetensors, GGUF or ONNX file, or a hub id. Every header is checked here.
 enum sg_status sg_load(const char *model, struct sg_checkpoint **result);
 
+// What was passed over in opening it, such as an unknown key of its config, with a line for each; or NULL. The text lasts
+// as long as the checkpoint.
+enum sg_status sg_checkpoint_warnings(const struct sg_checkpoint *checkpoint,
+                                      const char **text);
+
 // The number of layers.
 enum sg_status sg_checkpoint_count(const struct sg_checkpoint *checkpoint, size_t *count);
 

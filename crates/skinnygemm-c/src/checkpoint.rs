@@ -16,6 +16,7 @@ use crate::{sg_device, sg_status, sg_tensor, sg_weight};
 pub struct sg_checkpoint {
     checkpoint: Checkpoint,
     layers: Vec<sg_layer>,
+    warnings: Option<CString>,
 }
 
 /// One layer, which lasts as long as its checkpoint. Its values stay in the file until they are asked for.
@@ -78,7 +79,23 @@ pub unsafe extern "C" fn sg_load(model: *const c_char, result: *mut *mut sg_chec
         hand_over("result", result, || {
             let checkpoint = skinnygemm_checkpoint::load(path("model", model)?)?;
             let handle = |layer: &Layer| sg_layer { layer: layer.clone(), description: OnceLock::new() };
-            Ok(sg_checkpoint { layers: checkpoint.layers().iter().map(handle).collect(), checkpoint })
+            let warnings = (!checkpoint.warnings().is_empty()).then(|| c_string(checkpoint.warnings().join("\n")));
+            Ok(sg_checkpoint { layers: checkpoint.layers().iter().map(handle).collect(), warnings, checkpoint })
+        })
+    })
+}
+
+/// What was passed over in opening it, such as an unknown key of its config, with a line for each; or NULL. The text lasts
+/// as long as the checkpoint.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn sg_checkpoint_warnings(
+    checkpoint: *const sg_checkpoint,
+    text: *mut *const c_char,
+) -> sg_status {
+    // SAFETY: the caller vouches for the pointers.
+    guard("sg_checkpoint_warnings", || unsafe {
+        deliver("text", text, ptr::null(), || {
+            Ok(borrow("checkpoint", checkpoint)?.warnings.as_ref().map_or(ptr::null(), |it| it.as_ptr()))
         })
     })
 }

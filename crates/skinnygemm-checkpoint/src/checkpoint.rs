@@ -1,6 +1,5 @@
 //! A model, opened.
 
-use std::collections::HashMap;
 use std::fmt;
 use std::path::{Path, PathBuf};
 
@@ -12,13 +11,23 @@ use crate::layer::Layer;
 use crate::tensor::Tensor;
 use crate::{gguf, names, onnx, safetensors};
 
+/// What a reader finds in a model.
+#[derive(Default)]
+pub(crate) struct Contents {
+    pub layers: Vec<Layer>,
+    /// Every tensor of a safetensors model that is no part of a quantized weight.
+    pub plain: Option<Vec<Tensor>>,
+    pub warnings: Vec<String>,
+    /// How many of the warnings, at their end, are about plain tensors that may be layers.
+    pub left_out: usize,
+}
+
 /// The linear layers of a model.
 pub struct Checkpoint {
     home: Home,
-    layers: Vec<Layer>,
-    places: HashMap<String, usize>,
-    /// Every tensor of a safetensors model that is no part of a quantized weight.
-    plain: Option<Vec<Tensor>>,
+    contents: Contents,
+    /// The places of the layers, in the order of their names' bytes.
+    by_name: Vec<usize>,
 }
 
 /// Opens a safetensors, GGUF or ONNX file, an index of shards, a folder, or a model on the hub.
@@ -27,51 +36,77 @@ pub struct Checkpoint {
 /// checked here. A fault in the values themselves shows when their layer is read.
 pub fn load(model: impl AsRef<Path>) -> Result<Checkpoint> {
     let (home, container) = files::find(model.as_ref())?;
-    let (mut layers, plain) = match container {
-        Container::Safetensors(shards) => safetensors::read(&shards, &home).map(|(it, plain)| (it, Some(plain)))?,
-        Container::Gguf(first) => (gguf::read(&first, &home)?, None),
-        Container::Onnx(file) => (onnx::read(&file, &home)?, None),
+    let contents = match container {
+        Container::Safetensors(shards) => safetensors::read(shards, &home)?,
+        Container::Gguf(first) => Contents { layers: gguf::read(&first, &home)?, ..Contents::default() },
+        Container::Onnx(file) => Contents { layers: onnx::read(&file, &home)?, ..Contents::default() },
     };
-    layers.sort_by_cached_key(|layer| names::natural_order(&layer.source.tensors()[0].name));
-    let mut places = HashMap::new();
-    for (place, layer) in layers.iter().enumerate() {
-        if let Some(twin) = places.insert(layer.name.clone(), place) {
-            let other = quote(&layers[twin].source.tensors()[0].name);
-            return Err(layer.source.tensors()[0]
-                .error(format_args!("it and {other} are both the layer {}", quote(&layer.name))));
-        }
-    }
-    if layers.is_empty() {
-        return Err(Error::new(model, "none of its tensors is the weight of a linear layer"));
-    }
-    Ok(Checkpoint { home, layers, places, plain })
+    Checkpoint::new(model.as_ref(), home, contents)
 }
 
 impl Checkpoint {
+    pub(crate) fn new(model: &Path, home: Home, mut contents: Contents) -> Result<Self> {
+        let layers = &mut contents.layers;
+        layers.sort_by(|a, b| names::natural_order(&a.source.tensors()[0].name, &b.source.tensors()[0].name));
+        let mut by_name = Vec::from_iter(0..layers.len());
+        by_name.sort_by_key(|&place| &layers[place].name);
+        for &[twin, place] in by_name.array_windows() {
+            let (twin, layer) = (&layers[twin], &layers[place]);
+            if twin.name == layer.name {
+                let (other, name) = (quote(&twin.source.tensors()[0].name), quote(&layer.name));
+                return Err(layer.source.tensors()[0].error(format_args!("it and {other} are both the layer {name}")));
+            }
+        }
+        if layers.is_empty() {
+            return Err(Error::new(model, "none of its tensors is the weight of a linear layer"));
+        }
+        Ok(Self { home, contents, by_name })
+    }
+
+    /// What was passed over in opening it: each unknown key of its quantization config, and matrices that may be
+    /// linear layers in a layout of the model's own.
+    pub fn warnings(&self) -> &[String] {
+        &self.contents.warnings
+    }
+
+    /// Those of [`warnings`](Self::warnings) that also hold for a caller who takes the plain tensors.
+    #[doc(hidden)]
+    pub fn warnings_of_keys(&self) -> &[String] {
+        &self.contents.warnings[..self.contents.warnings.len() - self.contents.left_out]
+    }
+
+    /// Every file that it was read from.
+    #[doc(hidden)]
+    pub fn files(&self) -> Vec<PathBuf> {
+        self.home.files()
+    }
+
     /// In the order of their tensors' names, with numbers by value. A tied output layer is among them; other embeddings are not,
     /// unless they are quantized.
     pub fn layers(&self) -> &[Layer] {
-        &self.layers
+        &self.contents.layers
     }
 
     /// The layer of this name.
     pub fn layer(&self, name: &str) -> Option<&Layer> {
-        self.places.get(name).map(|&place| &self.layers[place])
+        let found = self.by_name.binary_search_by_key(&name, |&place| &self.layers()[place].name);
+        found.ok().map(|found| &self.layers()[self.by_name[found]])
     }
 
     /// Hands `visit` each tensor that is no part of a quantized weight, with its bytes. Only safetensors have them.
     #[doc(hidden)]
     pub fn visit_plain_tensors(&self, mut visit: impl FnMut(&str, View<'_>, &[u8])) -> Result<()> {
-        for tensor in self.plain.iter().flatten() {
+        for tensor in self.contents.plain.iter().flatten() {
             visit(&tensor.name, tensor.view()?, tensor.bytes());
             tensor.release();
+            tensor.check_file()?;
         }
         Ok(())
     }
 
     #[doc(hidden)]
     pub fn is_safetensors(&self) -> bool {
-        self.plain.is_some()
+        self.contents.plain.is_some()
     }
 
     /// A file beside the weights, in any letter case.
@@ -83,6 +118,6 @@ impl Checkpoint {
 
 impl fmt::Debug for Checkpoint {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        write!(f, "Checkpoint({} layers)", self.layers.len())
+        write!(f, "Checkpoint({} layers)", self.layers().len())
     }
 }

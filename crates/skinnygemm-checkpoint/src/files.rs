@@ -2,21 +2,29 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::path::{Component, Path, PathBuf};
+use std::sync::Mutex;
 
 use crate::error::{Error, Result, quote};
-use crate::json;
+use crate::json::{self, Room};
 use crate::mapped::Mapped;
 
 const INDEX: &str = "model.safetensors.index.json";
 const SINGLE: &str = "model.safetensors";
 const EXTENSIONS: [&str; 3] = ["safetensors", "gguf", "onnx"];
 
-/// Where the other files of a model are.
-pub(crate) enum Home {
+enum Place {
     Folder(PathBuf),
     /// A folder of a model on the hub.
     #[cfg(feature = "hub")]
     Hub(crate::hub::Model, PathBuf),
+    Nowhere,
+}
+
+/// Where the other files of a model are.
+pub(crate) struct Home {
+    place: Place,
+    /// Those that have been found.
+    found: Mutex<BTreeSet<PathBuf>>,
 }
 
 /// Each file, with the tensors that an index says it has.
@@ -57,25 +65,66 @@ pub(crate) fn numbered_names(path: &Path) -> Option<impl Iterator<Item = String>
 }
 
 impl Home {
+    fn new(place: Place) -> Self {
+        Self { place, found: Mutex::default() }
+    }
+
+    pub(crate) fn nowhere() -> Self {
+        Self::new(Place::Nowhere)
+    }
+
     fn of(file: &Path) -> Self {
-        Home::Folder(file.parent().filter(|it| !it.as_os_str().is_empty()).unwrap_or(Path::new(".")).into())
+        Self::new(Place::Folder(file.parent().filter(|it| !it.as_os_str().is_empty()).unwrap_or(Path::new(".")).into()))
+    }
+
+    fn note(&self, file: &Path) {
+        self.found.lock().expect("no holder panics").insert(file.into());
+    }
+
+    pub(crate) fn files(&self) -> Vec<PathBuf> {
+        self.found.lock().expect("no holder panics").iter().cloned().collect()
     }
 
     /// `name` stays inside. In a folder, its letter case counts only between twins. A broken link is found, and fails later.
     pub(crate) fn file(&self, name: &str) -> Result<Option<PathBuf>> {
-        match self {
-            Home::Folder(folder) if folder.join(name).symlink_metadata().is_ok() => Ok(Some(folder.join(name))),
-            Home::Folder(folder) => {
+        let found = match &self.place {
+            Place::Folder(folder) if folder.join(name).symlink_metadata().is_ok() => Some(folder.join(name)),
+            Place::Folder(folder) => {
                 let mut files = visible_files(folder).unwrap_or_default().into_iter();
-                Ok(files.find(|path| path.file_name().is_some_and(|it| it.eq_ignore_ascii_case(name))))
+                files.find(|path| path.file_name().is_some_and(|it| it.eq_ignore_ascii_case(name)))
             }
             #[cfg(feature = "hub")]
-            Home::Hub(model, folder) => model.file(&folder.join(name).to_string_lossy()),
+            Place::Hub(model, folder) => model.file(&folder.join(name).to_string_lossy())?,
+            Place::Nowhere => None,
+        };
+        Ok(found.inspect(|file| self.note(file)))
+    }
+
+    /// The same for a file that most models lack. If the hub cannot be asked, its cache has the last word.
+    pub(crate) fn rare_file(&self, name: &str) -> Result<Option<PathBuf>> {
+        match &self.place {
+            #[cfg(feature = "hub")]
+            Place::Hub(model, folder) => {
+                Ok(model.rare_file(&folder.join(name).to_string_lossy())?.inspect(|file| self.note(file)))
+            }
+            _ => self.file(name),
         }
     }
 
+    /// The file that transformers starts from: the one that the config names, else the single one, else the index.
+    fn first_file(&self) -> Result<Option<PathBuf>> {
+        let config = self.rare_file("config.json")?.map(|path| json::Object::read(&path, &mut Room::for_configs()));
+        let config = config.and_then(Result::ok).unwrap_or_default();
+        if let Some(named) = config.get("transformers_weights") {
+            let found = named.as_str().filter(|name| stays_inside(name)).map(|name| self.file(name)).transpose()?;
+            let missing = || config.error(format_args!("its transformers_weights, {}, is missing", json::show(named)));
+            return found.flatten().ok_or_else(missing).map(Some);
+        }
+        self.rare_file(SINGLE)?.map_or_else(|| self.file(INDEX), |single| Ok(Some(single)))
+    }
+
     fn indexed(&self, index: &Path) -> Result<Container> {
-        let object = json::Object::read(index)?;
+        let object = json::Object::read(index, &mut Room::for_an_index())?;
         let map = object.object("weight_map").ok_or_else(|| Error::new(index, "it has no weight_map"))?;
         let mut names = BTreeMap::<_, Vec<_>>::new();
         for (tensor, shard) in map.entries() {
@@ -104,6 +153,7 @@ impl Home {
     }
 
     fn container(&self, file: PathBuf) -> Result<Container> {
+        self.note(&file);
         Ok(match () {
             _ if has_extension(&file, "json") => self.indexed(&file)?,
             _ if has_extension(&file, "onnx") => Container::Onnx(file),
@@ -116,13 +166,14 @@ impl Home {
 }
 
 fn in_folder(folder: &Path, home: &Home) -> Result<Container> {
-    if let Some(file) = home.file(INDEX)?.or(home.file(SINGLE)?) {
+    if let Some(file) = home.first_file()? {
         return home.container(file);
     }
     let files = visible_files(folder)?;
     let of_kind = |extension| files.iter().filter(|path| has_extension(path, extension)).cloned().collect::<Vec<_>>();
     let [shards, mut ggufs, onnxs] = EXTENSIONS.map(of_kind);
     if !shards.is_empty() {
+        shards.iter().for_each(|shard| home.note(shard));
         let names = shards.iter().filter_map(|shard| numbered_names(shard)).take(1);
         let missing = names.flatten().find(|name| !folder.join(name).exists());
         return match missing {
@@ -157,17 +208,12 @@ fn as_hub_id(model: &Path) -> Option<(&str, Option<&str>)> {
 
 #[cfg(feature = "hub")]
 fn on_hub(id: &str, file: Option<&str>) -> Result<(Home, Container)> {
-    let model = crate::hub::Model::new(id)?;
-    let found = match file {
-        Some(name) => model.file(name)?.ok_or_else(|| model.lacks(&format!("file {} in a model", quote(name))))?,
-        None => {
-            let single = if model.has_cached(INDEX) { None } else { model.file(SINGLE)? };
-            let file = if single.is_some() { single } else { model.file(INDEX)? };
-            file.ok_or_else(|| model.lacks("safetensors model"))?
-        }
-    };
-    let home = Home::Hub(model, file.and_then(|name| Path::new(name).parent()).unwrap_or(Path::new("")).into());
-    home.container(found).map(|container| (home, container))
+    let (model, path) = (crate::hub::Model::new(id)?, Path::new(file.unwrap_or_default()));
+    let lacking =
+        model.lacks(&file.map_or("safetensors model".into(), |name| format!("file {} in a model", quote(name))));
+    let home = Home::new(Place::Hub(model, path.parent().unwrap_or(Path::new("")).into()));
+    let found = path.file_name().map_or_else(|| home.first_file(), |name| home.file(&name.to_string_lossy()))?;
+    home.container(found.ok_or(lacking)?).map(|container| (home, container))
 }
 
 #[cfg(not(feature = "hub"))]
@@ -178,10 +224,13 @@ fn on_hub(id: &str, _: Option<&str>) -> Result<(Home, Container)> {
 pub(crate) fn find(model: &Path) -> Result<(Home, Container)> {
     match (model.metadata(), as_hub_id(model)) {
         (Ok(it), _) if it.is_dir() => {
-            let home = Home::Folder(model.into());
+            let home = Home::new(Place::Folder(model.into()));
             in_folder(model, &home).map(|container| (home, container))
         }
-        (Ok(_), _) => Home::of(model).container(model.into()).map(|container| (Home::of(model), container)),
+        (Ok(_), _) => {
+            let home = Home::of(model);
+            home.container(model.into()).map(|container| (home, container))
+        }
         (Err(_), Some((id, file))) => on_hub(id, file),
         (Err(cause), None) => Err(Error::new(
             model,

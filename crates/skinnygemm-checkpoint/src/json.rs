@@ -1,6 +1,5 @@
 //! Reads a model's JSON files, however an editor saved them.
 
-use std::collections::HashSet;
 use std::fmt::Display;
 use std::path::Path;
 use std::sync::Arc;
@@ -9,11 +8,41 @@ use serde_json::{Map, Value};
 use skinnygemm::internal::decode_text;
 
 use crate::error::{Error, Result, quote};
-use crate::limits::MOST_HEADER_BYTES;
+use crate::limits::{MOST_CONFIG_BYTES, MOST_HEADER_BYTES, MOST_JSON_OBJECTS, MOST_JSON_VALUES};
 use crate::mapped::Mapped;
 
+/// What some files may have together, and have had so far.
+pub(crate) struct Room {
+    most_bytes: usize,
+    bytes: usize,
+    values: usize,
+    objects: usize,
+}
+
+impl Room {
+    pub(crate) fn for_configs() -> Self {
+        Self { most_bytes: MOST_CONFIG_BYTES, bytes: 0, values: 0, objects: 0 }
+    }
+
+    pub(crate) fn for_an_index() -> Self {
+        Self { most_bytes: MOST_HEADER_BYTES, ..Self::for_configs() }
+    }
+
+    fn check(&self, path: &Path) -> Result<()> {
+        let counts = [
+            (self.bytes, self.most_bytes, "bytes"),
+            (self.objects, MOST_JSON_OBJECTS, "objects and lists"),
+            (self.values, MOST_JSON_VALUES, "values"),
+        ];
+        let Some((_, most, what)) = counts.into_iter().find(|(count, most, _)| count > most) else { return Ok(()) };
+        Err(Error::new(path, format_args!("with it, the model's JSON has more than the limit of {most} {what}")))
+    }
+}
+
 /// Python writes `NaN` and `Infinity` into configs, which JSON lacks. Outside strings, they become `null`.
-fn without_non_finite(text: &str) -> String {
+///
+/// It also counts what parsing the text would make.
+fn without_non_finite(text: &str, room: &mut Room) -> String {
     let (mut result, mut rest, mut quoted, mut escaped) = (String::with_capacity(text.len()), text, false, false);
     while let Some(next) = rest.chars().next() {
         if !quoted && let Some(after) = ["NaN", "Infinity", "-Infinity"].iter().find_map(|word| rest.strip_prefix(word))
@@ -22,6 +51,8 @@ fn without_non_finite(text: &str) -> String {
             rest = after;
             continue;
         }
+        room.objects += usize::from(!quoted && matches!(next, '{' | '['));
+        room.values += usize::from(!quoted && matches!(next, '{' | '[' | ','));
         (quoted, escaped) = (quoted != (next == '"' && !escaped), quoted && next == '\\' && !escaped);
         result.push(next);
         rest = &rest[next.len_utf8()..];
@@ -34,16 +65,20 @@ pub(crate) fn show(value: &Value) -> String {
     value.as_str().map_or_else(|| value.to_string().chars().take(200).collect(), quote)
 }
 
-/// An object of a file. Keys are found in any letter case, and a null counts as absent.
+/// An object of a file. Keys are found in any letter case, and a null counts as absent. A clone copies no values.
 #[derive(Clone)]
 pub(crate) struct Object {
     pub path: Arc<Path>,
-    map: Arc<Map<String, Value>>,
+    root: Arc<Map<String, Value>>,
+    /// The keys that lead from the root to it.
+    way: Vec<Arc<str>>,
+    /// Objects of other files, whose keys count where it lacks them.
+    completions: Vec<Object>,
 }
 
 impl Default for Object {
     fn default() -> Self {
-        Self { path: Path::new("").into(), map: Arc::default() }
+        Self { path: Path::new("").into(), root: Arc::default(), way: Vec::new(), completions: Vec::new() }
     }
 }
 
@@ -53,40 +88,59 @@ fn as_integer(value: &Value) -> Option<i64> {
 }
 
 impl Object {
-    pub(crate) fn read(path: &Path) -> Result<Self> {
-        let file = Mapped::open(path)?;
-        if file.bytes().len() > MOST_HEADER_BYTES {
-            return Err(Error::new(path, format_args!("it is larger than the limit of {MOST_HEADER_BYTES} bytes")));
-        }
-        let map = serde_json::from_str(&without_non_finite(&decode_text(file.bytes())))
+    pub(crate) fn read(path: &Path, room: &mut Room) -> Result<Self> {
+        Self::parse(path, Mapped::open(path)?.bytes(), room)
+    }
+
+    pub(crate) fn parse(path: &Path, bytes: &[u8], room: &mut Room) -> Result<Self> {
+        room.bytes += bytes.len();
+        room.check(path)?;
+        let text = without_non_finite(&decode_text(bytes), room);
+        room.check(path)?;
+        let root = serde_json::from_str(&text)
             .map_err(|cause| Error::new(path, format_args!("it is not a JSON object: {cause}")))?;
-        Ok(Self { path: path.into(), map: Arc::new(map) })
+        Ok(Self { path: path.into(), root: Arc::new(root), ..Self::default() })
     }
 
     pub(crate) fn error(&self, cause: impl Display) -> Error {
         Error::new(&self.path, cause)
     }
 
+    /// With the object that has each.
+    fn members(&self) -> impl Iterator<Item = (&Self, &str, &Value)> {
+        [self].into_iter().chain(&self.completions).flat_map(|owner| {
+            let map = owner.way.iter().fold(&*owner.root, |map, key| map[&**key].as_object().expect("it was one"));
+            map.iter().map(move |(key, value)| (owner, &**key, value))
+        })
+    }
+
+    /// Its own, and then all of its completions.
     pub(crate) fn entries(&self) -> impl Iterator<Item = (&str, &Value)> {
-        self.map.iter().map(|(key, value)| (&**key, value))
+        self.members().map(|(_, key, value)| (key, value))
+    }
+
+    fn find(&self, key: &str) -> Option<(&Self, &str, &Value)> {
+        self.members().find(|(_, own, value)| own.trim().eq_ignore_ascii_case(key) && !value.is_null())
     }
 
     pub(crate) fn get(&self, key: &str) -> Option<&Value> {
-        self.entries().find(|(own, value)| own.trim().eq_ignore_ascii_case(key) && !value.is_null()).map(|it| it.1)
+        self.find(key).map(|it| it.2)
     }
 
-    fn child(&self, value: &Value) -> Option<Self> {
-        Some(Self { path: self.path.clone(), map: Arc::new(value.as_object().filter(|map| !map.is_empty())?.clone()) })
+    fn child((owner, key, value): (&Self, &str, &Value)) -> Option<Self> {
+        value.as_object().filter(|map| !map.is_empty())?;
+        let way = owner.way.iter().cloned().chain([key.into()]).collect();
+        Some(Self { path: owner.path.clone(), root: owner.root.clone(), way, completions: Vec::new() })
     }
 
     /// An empty one counts as absent.
     pub(crate) fn object(&self, key: &str) -> Option<Self> {
-        self.child(self.get(key)?)
+        Self::child(self.find(key)?)
     }
 
     /// Those of its values that are objects.
     pub(crate) fn objects(&self) -> Vec<Self> {
-        self.map.values().filter_map(|value| self.child(value)).collect()
+        self.members().filter_map(Self::child).collect()
     }
 
     /// Any value as text in lower case.
@@ -125,9 +179,6 @@ impl Object {
 
     /// Takes over the keys of `other` that this lacks.
     pub(crate) fn add_missing(&mut self, other: Self) {
-        let own: HashSet<_> =
-            self.entries().filter(|it| !it.1.is_null()).map(|it| it.0.trim().to_ascii_lowercase()).collect();
-        let missing = other.entries().filter(|it| !own.contains(&it.0.trim().to_ascii_lowercase()));
-        Arc::make_mut(&mut self.map).extend(missing.map(|(key, value)| (key.into(), value.clone())));
+        self.completions.push(other);
     }
 }

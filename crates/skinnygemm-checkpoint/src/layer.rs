@@ -8,6 +8,7 @@ use skinnygemm::internal::{self, Placement};
 use skinnygemm::{DType, Device, Format, View, Weight};
 
 use crate::error::{Result, require};
+use crate::limits::MOST_LAYERS;
 use crate::tensor::{FLOATS, Tensor};
 use crate::window::Window;
 
@@ -80,6 +81,17 @@ impl Source for Dense {
     }
 }
 
+/// Fails if a model with `found` layers has no room for the `count` that `tensor` holds.
+pub(crate) fn check_room(tensor: &Tensor, found: usize, count: usize) -> Result<()> {
+    let fits = found.saturating_add(count) <= MOST_LAYERS;
+    require!(
+        tensor,
+        fits,
+        "with it, and each expert counted, the model has more than the limit of {MOST_LAYERS} layers"
+    );
+    Ok(())
+}
+
 /// One linear layer. Its values stay in the file until [`weight`](Self::weight) is called.
 #[derive(Clone)]
 pub struct Layer {
@@ -110,8 +122,9 @@ impl Layer {
         let tensors = self.source.tensors();
         tensors.iter().try_for_each(|tensor| tensor.check_file())?;
         let result = read(&*self.source);
-        tensors.into_iter().for_each(Tensor::release);
-        result
+        tensors.iter().for_each(|tensor| tensor.release());
+        // A change that came meanwhile is also the cause of whatever else went wrong.
+        tensors.iter().try_for_each(|tensor| tensor.check_file()).and(result)
     }
 
     /// Its tensor's name without `.weight` or the like. An expert of a stack has a dot and its number added.

@@ -1,5 +1,7 @@
 //! What the name of a tensor says about it.
 
+use std::cmp::Ordering;
+
 /// The last parts of the names of tables that are looked up, not multiplied, beside those that say "embed" or "embd".
 const TABLES: [&str; 6] = ["wte", "wpe", "shared", "relative_attention_bias", "token_types", "attn_rel_b"];
 /// The last parts of the names of the tables that can double as the output layer.
@@ -23,9 +25,11 @@ pub(crate) fn is_token_table(layer: &str) -> bool {
     TOKEN_TABLES.contains(&last_part(layer))
 }
 
-/// A key that puts `layers.2` before `layers.10`.
-pub(crate) fn natural_order(name: &str) -> String {
-    let padded =
-        |part: &str| if part.bytes().all(|byte| byte.is_ascii_digit()) { format!("{part:0>12}") } else { part.into() };
-    name.split('.').map(padded).collect::<Vec<_>>().join(".")
+/// The order that puts `layers.2` before `layers.10`.
+pub(crate) fn natural_order(a: &str, b: &str) -> Ordering {
+    fn parts(name: &str) -> impl Iterator<Item = (usize, &str)> {
+        let digits = |part: &str| if part.bytes().all(|byte| byte.is_ascii_digit()) { part.len() } else { usize::MAX };
+        name.split('.').map(move |part| (digits(part), part))
+    }
+    parts(a).cmp(parts(b))
 }

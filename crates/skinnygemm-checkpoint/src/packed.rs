@@ -2,8 +2,24 @@
 
 use skinnygemm::internal::read_codes;
 
-/// The column of eight that each nibble of an AWQ word holds.
-pub(crate) const AWQ_COLUMNS: [usize; 8] = [0, 2, 4, 6, 1, 3, 5, 7];
+/// What the nibbles of a word mean, in the layout of AWQ.
+#[derive(Clone, Copy)]
+pub(crate) struct Nibbles {
+    /// The one of eight rows that each holds.
+    pub rows: [u8; 8],
+    /// Whether they are two's complement.
+    pub signed: bool,
+}
+
+impl Nibbles {
+    pub(crate) const INTERLEAVED: [u8; 8] = [0, 2, 4, 6, 1, 3, 5, 7];
+    pub(crate) const IN_ORDER: [u8; 8] = [0, 1, 2, 3, 4, 5, 6, 7];
+
+    /// The bit to flip, to make one unsigned.
+    pub(crate) fn sign(self) -> u8 {
+        if self.signed { 8 } else { 0 }
+    }
+}
 
 /// Bits are low first throughout.
 #[derive(Clone, Copy)]
@@ -14,8 +30,8 @@ pub(crate) enum Packing {
     Signed,
     /// Each row is one run of bits in 32-bit words, stored `[word][row]`.
     Words,
-    /// Each word holds one column of eight rows, in the order of [`AWQ_COLUMNS`], stored `[column][word]`.
-    Awq,
+    /// Each word holds one column of eight rows, stored `[column][word]`.
+    Awq(Nibbles),
 }
 
 fn read_words(bytes: &[u8], bits: usize, [n, k]: [usize; 2], first_row: usize, to: &mut [u8]) {
@@ -32,10 +48,10 @@ fn read_words(bytes: &[u8], bits: usize, [n, k]: [usize; 2], first_row: usize, t
 }
 
 /// `n`, `first_row` and the number of rows are multiples of eight.
-fn read_awq(bytes: &[u8], [n, k]: [usize; 2], first_row: usize, to: &mut [u8]) {
+fn read_awq(bytes: &[u8], nibbles: Nibbles, [n, k]: [usize; 2], first_row: usize, to: &mut [u8]) {
     const TILE: usize = 64;
     // A byte holds two rows. Each tile of columns is copied side by side first, and then turned.
-    let pairs = to.len() / k / 2;
+    let (pairs, sign) = (to.len() / k / 2, nibbles.sign());
     let mut tile = vec![0; TILE * pairs];
     for first in (0..k).step_by(TILE) {
         let width = TILE.min(k - first);
@@ -45,11 +61,11 @@ fn read_awq(bytes: &[u8], [n, k]: [usize; 2], first_row: usize, to: &mut [u8]) {
         for pair in 0..pairs {
             let both: [u8; TILE] = std::array::from_fn(|column| tile[column * pairs + pair]);
             for half in 0..2 {
-                let row = pair / 4 * 8 + AWQ_COLUMNS[pair % 4 * 2 + half];
+                let row = pair / 4 * 8 + usize::from(nibbles.rows[pair % 4 * 2 + half]);
                 to[row * k + first..][..width]
                     .iter_mut()
                     .zip(both)
-                    .for_each(|(to, byte)| *to = byte >> (4 * half) & 15);
+                    .for_each(|(to, byte)| *to = (byte >> (4 * half) & 15) ^ sign);
             }
         }
     }
@@ -70,7 +86,7 @@ impl Packing {
                     .for_each(|(to, code)| *to = code.wrapping_add(1 << (bits - 1)));
             }
             Packing::Words => read_words(bytes, bits, shape, first_row, to),
-            Packing::Awq => read_awq(bytes, shape, first_row, to),
+            Packing::Awq(nibbles) => read_awq(bytes, nibbles, shape, first_row, to),
         }
     }
 }

@@ -7,6 +7,7 @@ use std::sync::Arc;
 use skinnygemm::{DType, ErrorKind, View, internal};
 
 use crate::error::{Error, Result, quote, require};
+use crate::limits::{MOST_BYTES_OF_NAMES, MOST_DIMENSIONS, MOST_NAME_BYTES, MOST_TENSORS};
 use crate::mapped::Mapped;
 
 /// What the bytes of a tensor stand for.
@@ -49,6 +50,20 @@ pub(crate) fn count(shape: &[usize]) -> Option<usize> {
     shape.iter().try_fold(1usize, |count, &size| count.checked_mul(size))
 }
 
+/// The tensors of a model so far, and the bytes of their names.
+#[derive(Default)]
+pub(crate) struct Tally(usize, usize);
+
+impl Tally {
+    pub(crate) fn add(&mut self, tensor: &Tensor) -> Result<()> {
+        *self = Self(self.0 + 1, self.1 + tensor.name.len());
+        require!(tensor, self.0 <= MOST_TENSORS, "the model has more than the limit of {MOST_TENSORS} tensors");
+        let fits = self.1 <= MOST_BYTES_OF_NAMES;
+        require!(tensor, fits, "the model's names have more than the limit of {MOST_BYTES_OF_NAMES} bytes");
+        Ok(())
+    }
+}
+
 /// Refuses tensors of one file that share bytes.
 pub(crate) fn check_disjoint<'a>(tensors: impl Iterator<Item = &'a Tensor>) -> Result<()> {
     let mut in_order: Vec<_> = tensors.filter(|tensor| !tensor.range.is_empty()).collect();
@@ -69,6 +84,14 @@ impl Tensor {
     pub(crate) fn blame(&self, cause: skinnygemm::Error) -> Error {
         let kind = if cause.kind() == ErrorKind::InvalidType { ErrorKind::InvalidArgument } else { cause.kind() };
         self.error(cause).with_kind(kind)
+    }
+
+    /// Refuses a name or a rank that is past its limit.
+    pub(crate) fn checked(self) -> Result<Self> {
+        let (bytes, rank) = (self.name.len(), self.shape.len());
+        require!(self, bytes <= MOST_NAME_BYTES, "its name has {bytes} bytes, and the limit is {MOST_NAME_BYTES}");
+        require!(self, rank <= MOST_DIMENSIONS, "it has {rank} dimensions, and the limit is {MOST_DIMENSIONS}");
+        Ok(self)
     }
 
     /// Gives it `len` bytes of its file from `start` on, where those are what the header says. `None` is too large.
@@ -159,8 +182,9 @@ impl Tensor {
     }
 
     pub(crate) fn check_file(&self) -> Result<()> {
-        require!(self, !self.file.has_shrunk(), "the file has been cut short since it was opened");
-        Ok(())
+        let changed =
+            |change| self.error(format_args!("the file has been {change} since it was opened; load it again"));
+        self.file.change().map_or(Ok(()), |change| Err(changed(change)))
     }
 
     pub(crate) fn release(&self) {

@@ -10,6 +10,7 @@ use skinnygemm::{DType, Device, Target};
 
 use crate::outcome::{Failure, Outcome, counted, inert, note, print};
 use crate::sizes::size;
+use crate::workload::open_model;
 
 #[derive(Args)]
 pub struct Options {
@@ -60,8 +61,7 @@ fn print_table(rows: &[Row<'_>]) -> Outcome {
 pub fn run(&Options { ref model, m, dtype, device, target }: &Options, json: bool) -> Outcome {
     let device = target.is_none().then(|| device.unwrap_or_else(Device::best));
     let target = target.map_or_else(|| device.expect("it is one or the other").target().map_err(Failure::input), Ok)?;
-    let (checkpoint, out_dtype) =
-        (skinnygemm_checkpoint::load(model)?, if dtype.size() == 1 { DType::BF16 } else { dtype });
+    let (checkpoint, out_dtype) = (open_model(model)?, if dtype.size() == 1 { DType::BF16 } else { dtype });
     let (mut rows, mut kernels) = (Vec::new(), HashMap::new());
     for layer in checkpoint.layers() {
         let ([n, k], format) = (layer.shape(), layer.format()?);

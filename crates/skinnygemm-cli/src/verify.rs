@@ -111,7 +111,8 @@ pub fn run(options: &Options, json: bool) -> Outcome {
         tasks.iter().try_for_each(|(problem, ..)| room.check(problem, problem.need())).map_err(Failure::input)?;
     }
     choice.check(&plans)?;
-    let (junit, progress, mut rows) = (Output::new(&options.junit)?, Progress::new(tasks.len(), json), Vec::new());
+    let junit = Output::new(&options.junit, || options.problems.inputs())?;
+    let (progress, mut rows) = (Progress::new(tasks.len(), json), Vec::new());
     progress.print(format_args!("{device}: {} ({})\n", info.name, info.target))?;
     for task @ (problem, seed, _) in &tasks {
         progress.begin(problem);

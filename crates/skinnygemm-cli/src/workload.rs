@@ -1,9 +1,10 @@
 //! The linear calls that the arguments come to.
 
 use std::collections::HashMap;
+use std::env;
 use std::fs::File;
 use std::io::Read;
-use std::path::Path;
+use std::path::{Path, PathBuf};
 
 use skinnygemm::internal::{self, Listed, Signature, Traits};
 use skinnygemm::{DType, Device, View, Weight};
@@ -87,8 +88,15 @@ fn is_list(path: &Path) -> bool {
         || path.extension().is_some_and(|it| ["csv", "tsv", "txt"].iter().any(|known| it.eq_ignore_ascii_case(known)))
 }
 
+/// Also prints its warnings.
+pub fn open_model(model: &Path) -> Outcome<skinnygemm_checkpoint::Checkpoint> {
+    let checkpoint = skinnygemm_checkpoint::load(model)?;
+    checkpoint.warnings().iter().for_each(|warning| note(format_args!("warning: {warning}")));
+    Ok(checkpoint)
+}
+
 fn model_sources(model: &Path) -> Outcome<Vec<Source>> {
-    let (checkpoint, mut sources, mut places) = (skinnygemm_checkpoint::load(model)?, Vec::new(), HashMap::new());
+    let (checkpoint, mut sources, mut places) = (open_model(model)?, Vec::new(), HashMap::new());
     for layer in checkpoint.layers() {
         let format = layer.format()?;
         let place = *places.entry((layer.shape(), format)).or_insert(sources.len());
@@ -112,6 +120,16 @@ fn or<T: Copy>(given: &[T], default: T) -> Vec<T> {
 impl Problems {
     fn list_path(&self) -> Option<&Path> {
         self.shapes.as_deref().or(self.model.as_deref().filter(|path| is_list(path)))
+    }
+
+    /// Every file that the problems and their plans come from.
+    pub fn inputs(&self) -> Outcome<Vec<PathBuf>> {
+        let mut files = match (self.list_path(), &self.model) {
+            (None, Some(model)) => skinnygemm_checkpoint::load(model)?.files(),
+            (list, _) => list.map(PathBuf::from).into_iter().collect(),
+        };
+        files.extend(env::split_paths(&env::var_os("SKINNYGEMM_TUNED").unwrap_or_default()));
+        Ok(files)
     }
 
     fn sources(&self, check_count: impl Fn(usize) -> Outcome) -> Outcome<Vec<Source>> {

@@ -15,6 +15,30 @@ const UNIT: f64 = 1.0 / (1 << 24) as f64;
 /// With this many outputs that 16 bits cannot hold, it is no accident if none of them has more.
 const ENOUGH_WITNESSES: usize = 8;
 
+/// One output, and one more for each so many, may lie between the two bounds of FP8 instructions.
+const OUTPUTS_FOR_AN_OUTLIER: usize = 100_000;
+
+/// The error of an output, as shares of its reach.
+#[derive(Clone, Copy, Default)]
+struct Bounds {
+    always: f64,
+    /// For all but a few outliers.
+    usually: f64,
+    underflow: f64,
+}
+
+/// What FP8 instructions can lose at worst, and what they do lose on products of both signs, as shares of the reach.
+///
+/// One instruction aligns 32 products and the sum so far to the largest of them, cuts each after 13 bits of fraction, and
+/// cuts their sum likewise. Four of them make a run of 128 terms, so it has 136 cuts, each of less than 2⁻¹³ of the run's
+/// Σ|products|. Over all runs that sum is at most √K · ‖products‖₂, which is at most √K · reach / 2.
+///
+/// Cuts go toward zero, so those of the two signs mostly cancel. The second figure tells a sound kernel from one with a
+/// small fault in many outputs, which the first cannot.
+fn fp8_errors(k: f64) -> [f64; 2] {
+    [136.0 * 2f64.powi(-13) * k.sqrt() / 2.0, 2f64.powi(-10)]
+}
+
 /// The exact values of a weight.
 pub enum Values {
     /// Row-major.
@@ -211,9 +235,10 @@ impl Reference {
     /// Checks a row-major result of type `dtype`, and returns its relative error in the 2-norm.
     ///
     /// Each element must be the rounding of a value within the error of an f32 sum. That error grows with √K where
-    /// additions round to nearest, and with K on tensor cores, which truncate. FP8 instructions keep 11 bits at least.
+    /// additions round to nearest, and with K on tensor cores, which truncate. FP8 instructions have
+    /// two bounds of their own.
     pub fn check(&self, actual: &[f32], dtype: DType, precision: Precision) -> Result<f64, Mismatch> {
-        self.check_within(actual, &[], dtype, self.bound(precision))
+        self.check_within(actual, &[], dtype, self.bounds(precision))
     }
 
     /// As [`check`](Self::check), for the outputs that differ from some that have `passed` it.
@@ -224,39 +249,37 @@ impl Reference {
         dtype: DType,
         precision: Precision,
     ) -> Result<(), Mismatch> {
-        self.check_within(actual, passed, dtype, self.bound(precision)).map(drop)
+        self.check_within(actual, passed, dtype, self.bounds(precision)).map(drop)
     }
 
-    fn bound(&self, precision: Precision) -> impl Fn(Sum) -> f64 {
+    fn bounds(&self, precision: Precision) -> Bounds {
         let k = self.sizes[2] as f64;
-        let growth = 8.0 + 2.0 * k.sqrt() + if precision.tensor_cores { k / 4.0 } else { 0.0 };
-        let growth = growth + if precision.short_fp8_sums { 2f64.powi(13) } else { 0.0 };
-        let underflow = (k + 1.0) * f64::from(f32::from_bits(1));
-        move |sum| UNIT * growth * sum.reach + underflow
+        let of_f32 = UNIT * (8.0 + 2.0 * k.sqrt() + if precision.tensor_cores { k / 4.0 } else { 0.0 });
+        let [always, usually] = if precision.short_fp8_sums { fp8_errors(k) } else { [0.0; 2] }.map(|it| it + of_f32);
+        Bounds { always, usually, underflow: (k + 1.0) * f64::from(f32::from_bits(1)) }
     }
 
     /// As [`check`](Self::check), for operands whose partial sums are all exact in f32: there is one right answer.
     pub fn check_exact(&self, actual: &[f32], dtype: DType) -> Result<f64, Mismatch> {
-        self.check_within(actual, &[], dtype, |_| 0.0)
+        self.check_within(actual, &[], dtype, Bounds::default())
     }
 
-    fn check_within(
-        &self,
-        actual: &[f32],
-        passed: &[f32],
-        dtype: DType,
-        bound: impl Fn(Sum) -> f64,
-    ) -> Result<f64, Mismatch> {
+    fn check_within(&self, actual: &[f32], passed: &[f32], dtype: DType, bounds: Bounds) -> Result<f64, Mismatch> {
         let [m, n, _] = self.sizes;
         assert_eq!(actual.len(), m * n);
         let is_short = |value: f64| round_to(value, DType::F16) == value || round_to(value, DType::BF16) == value;
         let (mut wrong, mut worst, mut squares) = (0, (-1.0, String::new()), [0.0; 2]);
-        let (mut witnesses, mut any_long) = (0, false);
+        let (mut witnesses, mut any_long, mut is_any_impossible) = (0, false, false);
         for (i, &got) in actual.iter().enumerate().filter(|&(i, got)| passed.get(i) != Some(got)) {
             let (got, sum) = (f64::from(got), self.sums[i % n * m + i / n]);
-            let [low, high] = [-1.0, 1.0].map(|side| round_to(sum.value + side * bound(sum), dtype));
-            if !((low..=high).contains(&got) || got.is_nan() && sum.value.is_nan()) {
-                wrong += 1;
+            let ends = |share: f64| {
+                let bound = if share == 0.0 { 0.0 } else { share * sum.reach + bounds.underflow };
+                [-1.0, 1.0].map(|side| round_to(sum.value + side * bound, dtype))
+            };
+            let is_within = |[low, high]: [f64; 2]| (low..=high).contains(&got) || got.is_nan() && sum.value.is_nan();
+            let usual @ [low, high] = ends(bounds.usually);
+            if !is_within(usual) {
+                (wrong, is_any_impossible) = (wrong + 1, is_any_impossible || !is_within(ends(bounds.always)));
                 let miss = if got.is_nan() || sum.value.is_nan() { f64::INFINITY } else { (got - sum.value).abs() };
                 if miss > worst.0 {
                     worst = (
@@ -270,7 +293,7 @@ impl Reference {
                 any_long |= !is_short(got);
             }
         }
-        if wrong > 0 {
+        if is_any_impossible || wrong > 1 + m * n / OUTPUTS_FOR_AN_OUTLIER {
             return Err(Mismatch(format!("{wrong} of {} outputs are wrong; the worst: {}", m * n, worst.1)));
         }
         // For a very long K the bound alone is wider than a step of f16.
@@ -322,6 +345,52 @@ mod tests {
             actual[5] = wrong;
             assert!(reference.check(&actual, DType::F32, loosest()).unwrap_err().0.contains("y[0, 5]"));
         }
+    }
+
+    /// A sum as Hopper's FP8 instructions make it, with runs of 128 terms added in f32.
+    fn truncating_sum(products: &[f64]) -> f32 {
+        let cut = |value: f64, largest: f64| {
+            let unit = if largest == 0.0 { 1.0 } else { (largest.abs().log2().floor() - 13.0).exp2() };
+            (value / unit).trunc() * unit
+        };
+        let instruction = |sum: f64, terms: &[f64]| {
+            let largest = terms.iter().fold(sum.abs(), |most, term| most.max(term.abs()));
+            let sum = terms.iter().chain([&sum]).map(|&term| cut(term, largest)).sum();
+            cut(sum, sum)
+        };
+        products.chunks(128).map(|run| run.chunks(32).fold(0.0, instruction) as f32).sum()
+    }
+
+    #[test]
+    fn truncation_passes_as_fp8_and_a_lost_term_does_not() {
+        let mut precision = loosest();
+        precision.short_fp8_sums = true;
+        for (n, k) in [(20_000, 128), (500, 4096)] {
+            let (x, weights) = (normal_values(k, 30.0, DType::E4M3FN, 1), normal_values(n * k, 30.0, DType::E4M3FN, 2));
+            let sums = |skipped: usize| -> Vec<f32> {
+                let products = |row: &[f32]| Vec::from_iter(row.iter().zip(&x).map(|(w, x)| f64::from(w * x)));
+                weights.chunks(k).map(|row| truncating_sum(&products(row)[..k - skipped])).collect()
+            };
+            let reference = Reference::new(Operands::new([1, n, k], &x, &Values::Dense(weights.clone())), None);
+            let (right, short) = (sums(0), sums(1));
+            reference.check(&right, DType::F32, precision).unwrap();
+            assert!(reference.check(&right, DType::F32, loosest()).is_err());
+            for wrong in [short.clone(), [&short[..16], &right[16..]].concat(), [&[f32::NAN], &right[1..]].concat()] {
+                assert!(reference.check(&wrong, DType::F32, precision).is_err(), "K = {k}");
+            }
+        }
+    }
+
+    #[test]
+    fn the_worst_case_of_truncation_passes() {
+        let mut precision = loosest();
+        precision.short_fp8_sums = true;
+        // Each small product is just below the last bit that the large one leaves.
+        let x: Vec<_> = (0..128).map(|i| if i == 0 { 256.0 } else { 2.75 }).collect();
+        let reference = Reference::new(Operands::new([1, 1, 128], &x, &Values::Dense(x.clone())), None);
+        let sum = truncating_sum(&Vec::from_iter(x.iter().map(|&x| f64::from(x * x))));
+        assert_eq!(sum, 65536.0);
+        reference.check(&[sum], DType::F32, precision).unwrap();
     }
 
     #[test]

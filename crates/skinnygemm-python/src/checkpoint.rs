@@ -5,10 +5,11 @@ use std::path::PathBuf;
 use numpy::PyArray1;
 use pyo3::exceptions::PyKeyError;
 use pyo3::prelude::*;
-use skinnygemm::{Convert, DType, ErrorKind};
-use skinnygemm_checkpoint::{Checkpoint, Layer};
+use skinnygemm::{Convert, DType, Device, ErrorKind};
+use skinnygemm_checkpoint::{Checkpoint, Layer, MatMulNBits};
 
-use crate::array::numpy_type;
+use crate::array::{Array, numpy_type};
+use crate::call::Optional;
 use crate::errors::{Argument, OrRaise, raise, raise_class};
 use crate::weight::{self, PyWeight};
 
@@ -44,6 +45,25 @@ impl PyCheckpoint {
         let wrong = |_| Argument("load", "model").wrong_type(model, "a path or a hub id");
         let (py, path) = (model.py(), model.extract::<PathBuf>().map_err(wrong)?);
         py.detach(|| skinnygemm_checkpoint::load(path)).map(Self).or_raise(py)
+    }
+
+    /// `files` has the texts of JSON files by their names.
+    #[staticmethod]
+    fn from_tensors(
+        py: Python<'_>,
+        tensors: Vec<(String, Bound<'_, PyAny>)>,
+        files: Vec<(String, String)>,
+    ) -> PyResult<Self> {
+        let arrays = tensors.iter().map(|it| Array::new(Argument("from_tensors", "a tensor"), &it.1));
+        let arrays = arrays.collect::<PyResult<Vec<_>>>()?;
+        let views: Vec<_> = tensors.iter().zip(&arrays).map(|((name, _), array)| (name, array.view())).collect();
+        let files = files.iter().map(|(name, text)| (&**name, &**text));
+        py.detach(|| skinnygemm_checkpoint::from_tensors_and_files(views, files)).map(Self).or_raise(py)
+    }
+
+    /// Without `all`, only those that also hold for a caller who takes the plain tensors.
+    fn warnings(&self, all: bool) -> &[String] {
+        if all { self.0.warnings() } else { self.0.warnings_of_keys() }
     }
 
     fn layers(&self, py: Python<'_>) -> PyResult<Vec<Summary<'_>>> {
@@ -91,4 +111,43 @@ impl PyCheckpoint {
     fn file(&self, py: Python<'_>, name: &str) -> PyResult<Option<PathBuf>> {
         py.detach(|| self.0.file(name)).or_raise(py)
     }
+}
+
+/// Read the ``[N, bytes of a row]`` uint8 of a GGUF tensor. ``kind`` is the name of its type, such as "Q4_K".
+#[pyfunction]
+pub fn from_gguf(blocks: &Bound<'_, PyAny>, kind: &Bound<'_, PyAny>) -> PyResult<PyWeight> {
+    let (py, kind) = (blocks.py(), Argument("from_gguf", "kind").text(kind)?);
+    let blocks = Array::new(Argument("from_gguf", "blocks"), blocks)?;
+    let view = blocks.view();
+    py.detach(|| Layer::from_gguf(view, &kind)?.weight(Device::Cpu)).map(PyWeight::from).or_raise(py)
+}
+
+/// Read the constant inputs of ONNX Runtime's MatMulNBits, with its attributes.
+#[pyfunction]
+#[pyo3(signature = (b, scales, zero_points=None, g_idx=None, *, n, k, block_size, bits=None))]
+pub fn from_matmul_nbits<'py>(
+    b: &Bound<'py, PyAny>,
+    scales: &Bound<'py, PyAny>,
+    zero_points: Optional<'_, 'py>,
+    g_idx: Optional<'_, 'py>,
+    n: &Bound<'py, PyAny>,
+    k: &Bound<'py, PyAny>,
+    block_size: &Bound<'py, PyAny>,
+    bits: Optional<'_, 'py>,
+) -> PyResult<PyWeight> {
+    let (py, named) = (b.py(), |name| Argument("from_matmul_nbits", name));
+    let optional = |name, array: Optional<'_, 'py>| array.map(|it| Array::new(named(name), it)).transpose();
+    let (b, scales) = (Array::new(named("b"), b)?, Array::new(named("scales"), scales)?);
+    let (zero_points, g_idx) = (optional("zero_points", zero_points)?, optional("g_idx", g_idx)?);
+    let node = MatMulNBits {
+        b: b.view(),
+        scales: scales.view(),
+        zero_points: zero_points.as_ref().map(Array::view),
+        g_idx: g_idx.as_ref().map(Array::view),
+        n: named("n").size(n)?,
+        k: named("k").size(k)?,
+        bits: bits.map_or(Ok(4), |bits| named("bits").size(bits))?,
+        block_size: named("block_size").size(block_size)?,
+    };
+    py.detach(|| Layer::from_matmul_nbits(node)?.weight(Device::Cpu)).map(PyWeight::from).or_raise(py)
 }

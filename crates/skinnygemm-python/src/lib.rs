@@ -105,6 +105,8 @@ fn _core(module: &Bound<'_, PyModule>) -> PyResult<()> {
     module.add_function(wrap_pyfunction!(reduce::reduce_absmax, module)?)?;
     module.add_function(wrap_pyfunction!(weight::quantize, module)?)?;
     module.add_function(wrap_pyfunction!(weight::quantize_for, module)?)?;
+    module.add_function(wrap_pyfunction!(checkpoint::from_gguf, module)?)?;
+    module.add_function(wrap_pyfunction!(checkpoint::from_matmul_nbits, module)?)?;
     module.add_function(wrap_pyfunction!(memory::copy_into, module)?)?;
     module.add_function(wrap_pyfunction!(memory::ask_for_huge_pages, module)?)?;
     module.add_function(wrap_pyfunction!(weight::save_weight, module)?)?;

@@ -1,15 +1,11 @@
-"""The quantized checkpoints that the plugin takes. vLLM hands over their tensors, and ``load`` reads the layout."""
+"""The quantized checkpoints that the plugin takes. vLLM hands over their tensors, and ``load``'s reader reads them."""
 
-import json
-import tempfile
-from pathlib import Path
 from typing import Any
 
 import torch
-from safetensors.torch import save_file
 
 from skinnygemm import _core
-from skinnygemm._checkpoint import load
+from skinnygemm._checkpoint import Checkpoint, as_json
 from skinnygemm._errors import CheckpointError
 
 # Where writers put what config.json leaves out.
@@ -34,7 +30,9 @@ class Dialect:
     """``settings`` is the model's quantization config, and ``side_files`` those of ``SIDE_FILES`` that it has."""
 
     def __init__(self, settings: dict[str, Any], side_files: dict[str, Any]) -> None:
-        self.settings, self.side_files = settings, side_files
+        self.settings = settings
+        files = {"config.json": {"quantization_config": settings}, **side_files}
+        self.files = [(name, as_json(keys)) for name, keys in files.items()]
         self.name = str(settings.get("quant_method"))
         if self.name not in _TENSORS:
             raise CheckpointError(
@@ -51,14 +49,5 @@ class Dialect:
 
     def read(self, layer: str, tensors: dict[str, torch.Tensor]) -> _core.Weight:
         """Makes a model of this one layer, so that every layout has a single reader, with all of its checks."""
-        with tempfile.TemporaryDirectory(prefix="skinnygemm-") as path:
-            folder = Path(path)
-            for file, keys in {"config.json": {"quantization_config": self.settings}, **self.side_files}.items():
-                (folder / file).write_text(json.dumps(keys))
-            save_file(
-                {f"{layer}.{role}": it.contiguous() for role, it in tensors.items()}, folder / "model.safetensors"
-            )
-            try:
-                return load(folder)[layer]
-            except CheckpointError as error:
-                raise CheckpointError(str(error).replace(f"{folder}/", "")) from None
+        named = [(f"{layer}.{role}", tensor) for role, tensor in tensors.items()]
+        return Checkpoint._around(_core.Checkpoint.from_tensors(named, self.files), layer)[layer]

@@ -21,6 +21,19 @@ def is_stack(module: torch.nn.Module) -> bool:
     return hasattr(module, "_apply_gate") and hasattr(module, "is_transposed")
 
 
+def missing_part(layers: Iterable[str]) -> str | None:
+    """The name of a layer that one expert lacks, and others of its block have."""
+    experts: dict[str, dict[int, set[str]]] = defaultdict(lambda: defaultdict(set))
+    for it in filter(None, map(_SEPARATE.fullmatch, layers)):
+        experts[it[1]][int(it[2])].update({it[3]} & _PARTS.keys())
+    for block, found in experts.items():
+        parts = set().union(*found.values())
+        for expert in range(len(found)):
+            if lacking := parts - found.get(expert, set()):
+                return f"{block}.{expert}.{min(lacking)}"
+    return None
+
+
 def stacks(layers: Iterable[str]) -> dict[str, list[list[str]]]:
     """For each parameter that stacks experts: for each expert, the layers whose rows make its matrix."""
     found: dict[str, dict[int, dict[str, str]]] = defaultdict(lambda: defaultdict(dict))

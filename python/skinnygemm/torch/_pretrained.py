@@ -4,7 +4,9 @@ Transformers renames, ties and places the tensors as it always does. For each qu
 one NaN, broadcast to the weight's shape. Wherever a stand-in ends up, the packed weight then takes its place.
 """
 
+import copy
 import os
+import re
 from typing import Any
 
 import numpy.typing as npt
@@ -26,11 +28,23 @@ def _last(name: str) -> str:
     return name.rpartition(".")[2]
 
 
-class _Builder:
-    """Its weights lie on ``device``, packed for ``runs_on``."""
+def _kept_in_f32(skeleton: Any, dtype: torch.dtype) -> list[str]:
+    """Patterns for the names of the tensors that transformers keeps in f32 in a model of ``dtype``."""
+    in_f16 = skeleton._keep_in_fp32_modules if dtype == torch.float16 else None
+    listed = [*(in_f16 or ()), *(skeleton._keep_in_fp32_modules_strict or ())]
+    tensors = skeleton.state_dict().items()
+    declared = [re.escape(name) for name, it in tensors if it.ndim > 1 and it.dtype == torch.float32 != dtype]
+    return [name.replace("*", ".*") for name in listed] + declared
 
-    def __init__(self, checkpoint: Checkpoint, device: torch.device, runs_on: torch.device, dtype: torch.dtype) -> None:
-        self.checkpoint, self.device, self.runs_on, self.dtype = checkpoint, device, runs_on, dtype
+
+class _Builder:
+    """Its weights lie on ``options.home``, packed for ``options.runs_on``. ``skeleton`` is the model without values."""
+
+    def __init__(
+        self, checkpoint: Checkpoint, options: _loader_options.Options, skeleton: Any, dtype: torch.dtype
+    ) -> None:
+        self.checkpoint, self.device, self.runs_on, self.dtype = checkpoint, options.home, options.runs_on, dtype
+        self.skeleton, self.kept_in_f32 = skeleton, _kept_in_f32(skeleton, dtype)
         self.state: dict[str, torch.Tensor] = {}
         # By the address of each stand-in.
         self.members: dict[int, _Members] = {}
@@ -40,16 +54,18 @@ class _Builder:
 
     def add_plain(self, name: str, array: npt.NDArray[Any]) -> None:
         tensor = from_array(array) if array.size else torch.empty(array.shape)
-        # Transformers keeps some vectors in f32, so those are left to it.
-        self.state[name] = tensor.to(self.dtype) if tensor.is_floating_point() and tensor.ndim > 1 else tensor
+        # Converting at once saves memory. Only transformers knows which tensors stay f32, once it has renamed them.
+        is_settled = tensor.is_floating_point() and tensor.ndim > 1 and not self.kept_in_f32
+        self.state[name] = tensor.to(self.dtype) if is_settled else tensor
 
     def add_stand_in(self, key: str, members: _Members, shape: tuple[int, ...]) -> None:
-        self.state[key] = torch.full((1,), torch.nan, dtype=self.dtype, device=CPU).expand(shape)
+        dtype = torch.float32 if any(re.search(pattern, key) for pattern in self.kept_in_f32) else self.dtype
+        self.state[key] = torch.full((1,), torch.nan, dtype=dtype, device=CPU).expand(shape)
         self.members[self.state[key].data_ptr()] = members
 
-    def add_stand_ins(self, skeleton: torch.nn.Module) -> None:
+    def add_stand_ins(self) -> None:
         """The skeleton's names may differ from the checkpoint's, but their last parts say how each is stored."""
-        modules = dict(skeleton.named_modules())
+        modules = dict(self.skeleton.named_modules())
         conv1d = {_last(name) for name, it in modules.items() if is_conv1d(it)}
         biased = {_last(name) for name, it in modules.items() if getattr(it, "bias", None) is not None}
         stack = next(filter(_experts.is_stack, modules.values()), None)
@@ -71,24 +87,24 @@ class _Builder:
             if _last(name) not in biased:
                 self.state.pop(f"{name}.bias", None)
 
-    def weight(self, names: list[str]) -> PackedTensor:
+    def weight(self, names: list[str], dtype: torch.dtype) -> PackedTensor:
         place = _core.Staged(self.runs_on)
         if len(names) == 1:
             weight = self.checkpoint.weight(names[0], place)
         else:
             weight = _core.Weight.concat([self.checkpoint[name] for name in names]).to(place)
-        tensor = from_weight(weight, self.device, self.dtype)
+        tensor = from_weight(weight, self.device, dtype)
         tensor._contents.layer = names[0]
         return tensor
 
-    def linear(self, names: list[str], bias: torch.Tensor | None, has_bias: bool) -> Linear:
+    def linear(self, names: list[str], dtype: torch.dtype, bias: torch.Tensor | None, has_bias: bool) -> Linear:
         """Some writers give every layer a bias, of zeros where the model has none. Any other is honoured."""
         stored = [] if has_bias else [self.checkpoint.bias(name) for name in names]
         if any(it is not None and it.any() for it in stored):
             rows = [self.checkpoint.shape(name)[0] for name in names]
             parts = [torch.zeros(n) if it is None else from_array(it) for n, it in zip(rows, stored, strict=True)]
-            bias = torch.cat([part.to(self.dtype) for part in parts])
-        return Linear(self.weight(names), None if bias is None else bias.detach().to(self.device))
+            bias = torch.cat([part.to(dtype) for part in parts])
+        return Linear(self.weight(names, dtype), None if bias is None else bias.detach().to(self.device))
 
     def swap(self, model: torch.nn.Module) -> None:
         unplaced = dict(self.members)
@@ -99,14 +115,15 @@ class _Builder:
             unplaced.pop(parameter.data_ptr(), None)
             path, _, name = key.rpartition(".")
             module: Any = model.get_submodule(path)
+            dtype = parameter.dtype
             if _experts.is_stack(module):
-                _experts.install(module, name, [self.linear(names, None, module.has_bias) for names in members])
+                _experts.install(module, name, [self.linear(it, dtype, None, module.has_bias) for it in members])
             elif is_plain_linear(module):
-                loaded = self.linear(members[0], module.bias, module.bias is not None)
+                loaded = self.linear(members[0], dtype, module.bias, module.bias is not None)
                 module.weight, module.bias = loaded.weight, loaded.bias
             else:
                 # An embedding or a router, which needs the values themselves.
-                values = torch.from_numpy(self.checkpoint[members[0][0]].dequantize()).to(self.dtype)
+                values = torch.from_numpy(self.checkpoint[members[0][0]].dequantize()).to(dtype)
                 setattr(module, name, torch.nn.Parameter(values, requires_grad=False))
         # One that transformers cut, joined or converted has become a matrix of NaN.
         for key, parameter in model.named_parameters() if unplaced else []:
@@ -158,12 +175,14 @@ def _build(checkpoint: Checkpoint, options: _loader_options.Options) -> Any:
     model_class, config = _config.model_class_and_config(transformers, checkpoint._files, checkpoint._model)
     for_model = options.apply_to(config)
     dtype = options.dtype or (config.dtype if config.dtype in FLOATS else torch.bfloat16)
+    if missing := _experts.missing_part(checkpoint):
+        raise CheckpointError(f"{checkpoint._model!r}: {missing!r} is missing, which the other experts have")
     if options.quantization_config is not None:
         return _quantize(checkpoint, model_class, options, config=config, dtype=dtype, **for_model)
-    builder = _Builder(checkpoint, options.home, options.runs_on, dtype)
-    checkpoint._files.visit_plain_tensors(builder.add_plain)
     with torch.device("meta"):
-        builder.add_stand_ins(model_class(config))
+        builder = _Builder(checkpoint, options, model_class._from_config(copy.deepcopy(config), dtype=dtype), dtype)
+    checkpoint._files.visit_plain_tensors(builder.add_plain)
+    builder.add_stand_ins()
 
     if model_class.can_generate():
         for_model.setdefault("generation_config", _config.generation_config(transformers, checkpoint._files, config))
@@ -200,7 +219,8 @@ def from_pretrained(
     """
     _config.require_transformers("from_pretrained")
     options = _loader_options.Options(device, dtype, transformers_options)
-    model = _build(Checkpoint(options.fetch(path_or_hub_id)), options)
+    place = options.fetch(path_or_hub_id)
+    model = _build(Checkpoint._around(_core.Checkpoint(place), os.fspath(place), takes_plain_tensors=True), options)
     _patch.finish(model, fuse, batch_invariant)
     options.dispatch(model)
     model.name_or_path = model.config.name_or_path = os.fspath(path_or_hub_id)

@@ -110,6 +110,26 @@ fn check_layer(layer: &sg_layer, expected: &skinnygemm_checkpoint::Layer) {
 }
 
 #[test]
+fn an_unknown_key_shows_in_the_warnings() {
+    let (fixture, folder) =
+        (concat!(env!("CARGO_MANIFEST_DIR"), "/../../fixtures/checkpoints/awq"), tempfile::tempdir().unwrap());
+    for name in ["config.json", "model.safetensors"] {
+        fs::copy(format!("{fixture}/{name}"), folder.path().join(name)).unwrap();
+    }
+    let warnings = || {
+        let path = CString::new(folder.path().to_str().unwrap()).unwrap();
+        let (checkpoint, mut found) = (made(|to| unsafe { sg_load(path.as_ptr(), to) }), ptr::null());
+        ok(unsafe { sg_checkpoint_warnings(checkpoint, &mut found) });
+        let found = (!found.is_null()).then(|| text(found));
+        unsafe { sg_checkpoint_free(checkpoint) };
+        found
+    };
+    assert_eq!(warnings(), None);
+    fs::write(folder.path().join("quant_config.json"), r#"{"novel": 1}"#).unwrap();
+    assert!(warnings().unwrap().contains("\"novel\""));
+}
+
+#[test]
 fn each_fixture_loads_as_it_does_in_rust() {
     let folders = fs::read_dir(concat!(env!("CARGO_MANIFEST_DIR"), "/../../fixtures/checkpoints")).unwrap();
     let mut layers = 0;

@@ -46,6 +46,17 @@ pub(crate) enum ZeroPoints {
 
 pub(crate) type ZeroReader = Arc<dyn Fn(&Tensor) -> Result<ZeroPoints> + Send + Sync>;
 
+/// What an index of groups means to a dialect. One that is -1 throughout was never set.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(crate) enum Index {
+    /// Any other is taken as it is.
+    Literal,
+    /// Nor was one that is 0 throughout, where there are several groups. Without one, the groups are in order.
+    Optional,
+    /// The same, but the config says that they are not in order.
+    Needed,
+}
+
 /// The dialect that makes one has checked that its tensors have the sizes that the fields imply.
 pub(crate) struct Coded {
     pub element: Element,
@@ -78,13 +89,19 @@ impl Coded {
         Ok(Self { element, shape, codes, packing, sharing, scales, by_group, zeros, group_index, global })
     }
 
-    /// An index of -1 throughout is one that was never set.
-    pub(crate) fn with_group_index(self, index: Option<Tensor>) -> Result<Self> {
-        let Some(index) = index else { return Ok(self) };
+    pub(crate) fn with_group_index(self, index: Option<Tensor>, rule: Index) -> Result<Self> {
+        let (groups, what) = (self.grid()[1], "the config says that the columns are reordered");
+        let is_needed = rule == Index::Needed && groups > 1;
+        let Some(index) = index else {
+            require!(self.codes, !is_needed, "{what}, but its index g_idx is missing");
+            return Ok(self);
+        };
         index.require_shape(&self.shape[1..], format_args!("a weight of {:?}", self.shape))?;
-        let (values, groups) = (index.integers()?, self.grid()[1]);
+        let values = index.integers()?;
         index.release();
-        if values.iter().all(|&group| group == -1) {
+        let is_all = |group| values.iter().all(|&it| it == group);
+        if is_all(-1) || (rule != Index::Literal && groups > 1 && is_all(0)) {
+            require!(index, !is_needed, "{what}, but this index was never set: it is {} throughout", values[0]);
             return Ok(self);
         }
         for (column, group) in values.into_iter().enumerate() {

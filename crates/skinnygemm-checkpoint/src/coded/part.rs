@@ -33,7 +33,7 @@ impl Coded {
             Packing::Rows => self.codes.window(n, bits, window.clone()),
             Packing::Signed => self.codes.window(n, 8, window.clone()),
             Packing::Words => self.codes.window((k * bits).div_ceil(32), 32, [words, rows.clone()]),
-            Packing::Awq => self.codes.window(k, bits, transposed(window.clone())),
+            Packing::Awq(_) => self.codes.window(k, bits, transposed(window.clone())),
         };
 
         // With an index, any column can be in any group.

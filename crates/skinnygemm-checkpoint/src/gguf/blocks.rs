@@ -59,10 +59,10 @@ pub(super) fn describe(id: u64) -> (Kind, Option<[usize; 2]>) {
         .unwrap_or((UNREADABLE.iter().find(|it| it.0 == id).map_or(NO_TYPE, |it| Kind::Other(it.1)), None))
 }
 
-pub(super) fn quantized(kind: Kind) -> Result<&'static Quantized, String> {
-    QUANTIZED.iter().find(|it| kind == Kind::Other(it.name)).ok_or_else(|| {
-        let names = QUANTIZED.map(|it| it.name).join(", ");
-        format!("it is {kind}, an unknown layout; those that can be read are F32, F16, BF16, {names}")
+pub(super) fn named(kind: &str) -> Result<&'static Quantized, String> {
+    QUANTIZED.iter().find(|it| it.name.eq_ignore_ascii_case(kind)).ok_or_else(|| {
+        let (kind, names) = (kind.escape_debug(), QUANTIZED.map(|it| it.name).join(", "));
+        format!("it is {kind}, an unknown layout; those that can be read are floats, {names}")
     })
 }
 

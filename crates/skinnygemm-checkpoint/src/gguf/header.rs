@@ -131,7 +131,8 @@ pub(super) fn read(file: &Arc<Mapped>) -> Result<Header> {
     let (data_start, mut tensors) = (reader.at.next_multiple_of(alignment as usize), Vec::new());
     for (name, (shape, id, offset)) in entries {
         let (kind, size) = blocks::describe(id);
-        let tensor = Tensor { name: name.into(), kind, shape, file: file.clone(), range: 0..0, decoded: None };
+        let tensor =
+            Tensor { name: name.into(), kind, shape, file: file.clone(), range: 0..0, decoded: None }.checked()?;
         require!(tensor, size.is_some() || kind != blocks::NO_TYPE, "its type is {id}, an unknown layout");
         require!(
             tensor,

@@ -7,18 +7,17 @@ use std::collections::BTreeMap;
 use std::path::Path;
 use std::sync::Arc;
 
-use skinnygemm::Weight;
 use skinnygemm::internal::Placement;
 use skinnygemm::internal::{self, Codes, Outline};
+use skinnygemm::{DType, Weight};
 
 use self::blocks::{Block, Quantized};
 use crate::error::{Error, Result, quote, require};
 use crate::files::{Home, numbered_names};
-use crate::layer::{Description, Layer, Part, Source};
-use crate::limits::MOST_TENSORS;
+use crate::layer::{Description, Layer, Part, Source, check_room};
 use crate::mapped::Mapped;
 use crate::names::{is_table, layer_of};
-use crate::tensor::{FLOATS, Tensor};
+use crate::tensor::{FLOATS, Tally, Tensor};
 use crate::window::{Window, in_units, widened};
 
 struct Blocks {
@@ -82,21 +81,28 @@ fn layer(name: String, tensor: Tensor) -> Result<Layer> {
     if tensor.is_one_of(&FLOATS) {
         return Layer::dense(name, tensor, false);
     }
-    let kind = blocks::quantized(tensor.kind).map_err(|cause| tensor.error(cause))?;
+    let kind = blocks::named(&tensor.kind.to_string()).map_err(|cause| tensor.error(cause))?;
     Ok(Layer::new(name, tensor.sizes()?, Blocks { tensor, kind }))
+}
+
+/// `blocks` has the bytes of each row.
+pub(crate) fn from_blocks(blocks: Tensor, kind: &str) -> Result<Layer> {
+    blocks.dtype(&[DType::U8])?;
+    let ([n, bytes], kind) = (blocks.sizes()?, blocks::named(kind).map_err(|cause| blocks.error(cause))?);
+    let Quantized { name, values, bytes: each, .. } = *kind;
+    require!(blocks, bytes % each == 0, "its rows have {bytes} bytes, but {name} has blocks of {each}");
+    let shape = [n, bytes / each * values];
+    Ok(Layer::new("layer", shape, Blocks { tensor: Tensor { shape: shape.into(), ..blocks }, kind }))
 }
 
 /// The tensors of every shard of the model that `path` is a file of.
 fn open(path: &Path, home: &Home) -> Result<BTreeMap<Arc<str>, Tensor>> {
     let own = header::read(&Mapped::open(path)?)?;
     let (mut tensors, count) = (BTreeMap::new(), own.shards);
+    let mut tally = Tally::default();
     let mut add = |more: Vec<Tensor>| {
         more.into_iter().try_for_each(|tensor| {
-            require!(
-                tensor,
-                tensors.len() < MOST_TENSORS,
-                "the model has more than the limit of {MOST_TENSORS} tensors"
-            );
+            tally.add(&tensor)?;
             tensors.insert(tensor.name.clone(), tensor).map_or(Ok(()), |twin| Err(twin.error("the model has it twice")))
         })
     };
@@ -131,14 +137,11 @@ pub(crate) fn read(path: &Path, home: &Home) -> Result<Vec<Layer>> {
         }
         match tensor.shape[..] {
             [_, _] if !is_table(name) && !name.contains("conv1d") && !name.ends_with("norm") => {
+                check_room(tensor, layers.len(), 1)?;
                 layers.push(layer(name.into(), tensor.clone())?.with_bias(bias.cloned())?);
             }
             [experts, n, _] if is_quantized || name.contains("exps") => {
-                require!(
-                    tensor,
-                    experts <= MOST_TENSORS - layers.len(),
-                    "with its experts, the model has more than the limit of {MOST_TENSORS} layers"
-                );
+                check_room(tensor, layers.len(), experts)?;
                 if let Some(bias) = bias {
                     require!(
                         bias,

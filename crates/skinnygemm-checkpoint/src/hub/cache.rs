@@ -10,6 +10,10 @@ use std::path::{Component, Path, PathBuf};
 
 use super::client::{Description, Failure, is_digest};
 
+/// What our marks hold. Hugging Face's tools look only at whether a mark is there, and leave it empty. So did a release
+/// of ours that also marked the files of a gated model, so an empty one is asked about again.
+const CONFIRMED: &[u8] = b"EntryNotFound\n";
+
 pub(super) struct Cache(PathBuf);
 
 impl Cache {
@@ -31,18 +35,25 @@ impl Cache {
         Some(self.snapshot(&self.commit()?, name)).filter(|path| path.is_file())
     }
 
-    fn absence(&self, name: &str) -> Option<PathBuf> {
-        Some(self.0.join(".no_exist").join(self.commit()?).join(name))
+    fn mark(&self, commit: &str, name: &str) -> PathBuf {
+        self.0.join(".no_exist").join(commit).join(name)
     }
 
+    /// Whether anyone has said that the model lacks a file.
+    pub(super) fn has_mark(&self, name: &str) -> bool {
+        self.commit().is_some_and(|commit| self.mark(&commit, name).is_file())
+    }
+
+    /// Whether the hub itself has told us so.
     pub(super) fn is_absent(&self, name: &str) -> bool {
-        self.absence(name).is_some_and(|mark| mark.is_file())
+        self.commit().is_some_and(|commit| fs::read(self.mark(&commit, name)).is_ok_and(|text| text == CONFIRMED))
     }
 
     /// If that fails, the hub is only asked again.
-    pub(super) fn mark_absent(&self, name: &str) {
-        let Some(mark) = self.absence(name) else { return };
-        let _ = fs::create_dir_all(mark.parent().expect("it is in a folder")).and_then(|()| File::create(&mark));
+    pub(super) fn mark_absent(&self, commit: &str, name: &str) {
+        let mark = self.mark(commit, name);
+        let _ =
+            fs::create_dir_all(mark.parent().expect("it is in a folder")).and_then(|()| fs::write(&mark, CONFIRMED));
     }
 
     /// Adds a file, unless its bytes are there. `complete` gets what an earlier attempt left.
@@ -62,7 +73,15 @@ impl Cache {
 
         let (blob, part) = (blobs.join(&file.tag), blobs.join(format!("{}.part", file.tag)));
         if !blob.is_file() {
-            complete(&mut File::options().create(true).write(true).truncate(false).open(&part).map_err(in_cache)?)?;
+            complete(
+                &mut File::options()
+                    .create(true)
+                    .read(true)
+                    .write(true)
+                    .truncate(false)
+                    .open(&part)
+                    .map_err(in_cache)?,
+            )?;
             fs::rename(&part, &blob).map_err(in_cache)?;
         }
         if !link.is_file() {
@@ -70,6 +89,7 @@ impl Cache {
             let _may_be_absent = fs::remove_file(&link);
             symlink(format!("{}blobs/{}", "../".repeat(depth + 1), file.tag), &link).map_err(in_cache)?;
         }
+        let _may_be_absent = fs::remove_file(self.mark(&file.commit, name));
         if self.commit().is_none() {
             fs::write(refs.join("main"), &file.commit).map_err(in_cache)?;
         }

@@ -12,10 +12,10 @@ use skinnygemm::{DType, Element};
 
 use self::graph::{Graph, Node};
 use self::tensors::Reader;
-use crate::coded::{Coded, Sharing, ZeroPoints, ZeroReader};
+use crate::coded::{Coded, Index, Sharing, ZeroPoints, ZeroReader};
 use crate::error::{Error, Result, require};
 use crate::files::Home;
-use crate::layer::Layer;
+use crate::layer::{Layer, check_room};
 use crate::limits::MOST_ONNX_BYTES;
 use crate::mapped::Mapped;
 use crate::packed::Packing;
@@ -67,8 +67,20 @@ fn layer<'a>(node: &Node<'a>, graph: &Graph<'a>, reader: &mut Reader<'a>) -> Res
     };
     let (codes, scales) = input(1, "codes")?.zip(input(2, "scales")?).expect("both are required");
     let (zeros, index, bias) = (input(3, "zero points")?, input(4, "groups")?, input(5, "biases")?);
+    matmul_nbits(Inputs { codes, scales, zeros, index, bias }, node.attributes)
+}
 
-    let [n, k, bits, block, prepacked] = node.attributes;
+/// The constant ones of a node.
+pub(crate) struct Inputs {
+    pub codes: Tensor,
+    pub scales: Tensor,
+    pub zeros: Option<Tensor>,
+    pub index: Option<Tensor>,
+    pub bias: Option<Tensor>,
+}
+
+pub(crate) fn matmul_nbits(inputs: Inputs, [n, k, bits, block, prepacked]: [Option<i64>; 5]) -> Result<Layer> {
+    let (name, Inputs { codes, scales, zeros, index, bias }) = (layer_name(&inputs.codes.name).to_owned(), inputs);
     require!(codes, prepacked.unwrap_or(0) == 0, "it has weight_prepacked set, an unknown layout");
     let size = |name: &str, value: Option<i64>| {
         let size = value.filter(|size| (1..=i32::MAX.into()).contains(size)).map(|size| size as usize);
@@ -105,7 +117,7 @@ fn layer<'a>(node: &Node<'a>, graph: &Graph<'a>, reader: &mut Reader<'a>) -> Res
     let zeros = zeros.map(|zeros| zero_reader(&zeros, bits, grid).map(|read| (zeros, read))).transpose()?;
     let coded =
         Coded { zeros, ..Coded::new((Element::Int(bits as u8), Packing::Rows), shape, codes, (scales, sharing))? };
-    Layer::new(layer_name(node.inputs[1]), shape, coded.with_group_index(index)?).with_bias(bias)
+    Layer::new(name, shape, coded.with_group_index(index, Index::Literal)?).with_bias(bias)
 }
 
 pub(crate) fn read(path: &Path, home: &Home) -> Result<Vec<Layer>> {
@@ -123,7 +135,9 @@ pub(crate) fn read(path: &Path, home: &Home) -> Result<Vec<Layer>> {
         (Reader { model: &model, home, data_files: HashMap::new() }, HashMap::new(), Vec::new());
     for node in &graph.nodes {
         if users.insert(node.inputs[1], node) != Some(node) {
-            layers.push(layer(node, &graph, &mut reader)?);
+            let layer = layer(node, &graph, &mut reader)?;
+            check_room(layer.source.tensors()[0], layers.len(), 1)?;
+            layers.push(layer);
         }
     }
     model.release(0..size);

@@ -67,6 +67,9 @@ fn listed(bytes: &[u8], size: usize) -> Result<Vec<u8>, Fault> {
     Ok(values)
 }
 
+/// Some exporters write a file for each tensor.
+const MOST_OPEN_FILES: usize = 64;
+
 pub(super) struct Reader<'a> {
     pub model: &'a Arc<Mapped>,
     pub home: &'a Home,
@@ -99,7 +102,8 @@ impl<'a> Reader<'a> {
                 is_near(&self.model.path, &path),
                 "its external data is at {name}, a link that leaves the model's folder"
             );
-            self.data_files.insert(location, Mapped::open(&path)?);
+            let open = if self.data_files.len() < MOST_OPEN_FILES { Mapped::open } else { Mapped::open_and_close };
+            self.data_files.insert(location, open(&path)?);
         }
         let number = |text: &str| text.trim().parse::<usize>().ok();
         let agrees = length.is_none_or(|length| number(length) == len);
@@ -130,7 +134,8 @@ impl<'a> Reader<'a> {
             file: self.model.clone(),
             range: 0..0,
             decoded: None,
-        };
+        }
+        .checked()?;
         if is_external {
             return self.external(tensor, external, len);
         }

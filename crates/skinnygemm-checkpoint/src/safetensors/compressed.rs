@@ -5,22 +5,24 @@ use std::sync::Arc;
 use skinnygemm::{DType, Element};
 
 use super::parts::Parts;
-use super::settings::{Method, Settings};
-use crate::coded::{Coded, Sharing, ZeroPoints, ZeroReader};
+use super::settings::{Method, Settings, once};
+use crate::coded::{Coded, Index, Sharing, ZeroPoints, ZeroReader};
 use crate::error::{Result, quote, require};
 use crate::json::Object;
 use crate::layer::Layer;
+use crate::limits::MOST_SCHEMES;
 use crate::packed::Packing;
 use crate::tensor::{FLOATS, Kind, Tensor};
 
 /// What one group of the config says about weights.
-#[derive(Clone, Copy, Debug)]
-struct Scheme {
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub(super) struct Scheme {
     bits: usize,
     is_float: bool,
     symmetric: bool,
     sharing: Sharing,
     has_global: bool,
+    needs_index: bool,
 }
 
 fn scheme(weights: &Object) -> Result<Scheme> {
@@ -47,7 +49,20 @@ fn scheme(weights: &Object) -> Result<Scheme> {
         symmetric: weights.flag("symmetric")? != Some(false),
         sharing,
         has_global: strategy == "tensor_group",
+        needs_index: weights.word("actorder").is_some_and(|it| ["group", "dynamic", "true"].contains(&&*it)),
     })
+}
+
+fn schemes(keys: &Object) -> Result<Vec<Scheme>> {
+    let (groups, mut all) =
+        (keys.object("config_groups").map(|groups| groups.objects()).unwrap_or_default(), Vec::new());
+    for weights in groups.iter().filter_map(|group| group.object("weights")) {
+        all.extend(Some(scheme(&weights)?).filter(|scheme| !all.contains(scheme)));
+        if all.len() > MOST_SCHEMES {
+            return Err(keys.error(format_args!("it has more than the limit of {MOST_SCHEMES} different groups")));
+        }
+    }
+    Ok(all)
 }
 
 /// How `codes` would be read under `scheme`, with their true shape. `stated` is `weight_shape`.
@@ -105,9 +120,7 @@ pub(super) fn layer(parts: &Parts<'_>, settings: &Settings) -> Result<Layer> {
     let (scales, zeros) = (parts.need(&sibling("_scale"), "scales")?, parts.get(&sibling("_zero_point"))?);
     let (stated, global) = (stated_shape(parts, &sibling("_shape"))?, parts.get(&sibling("_global_scale"))?);
 
-    let groups = settings.keys.object("config_groups").map(|groups| groups.objects()).unwrap_or_default();
-    let schemes =
-        groups.iter().filter_map(|group| group.object("weights")).map(|it| scheme(&it)).collect::<Result<Vec<_>>>()?;
+    let schemes = once(&settings.compressed, || schemes(&settings.keys))?;
     let mut fitting: Vec<_> = schemes.iter().filter_map(|&it| Some((it, reading(&codes, stated, it)?))).collect();
     let (kind, shape) = (codes.kind, &codes.shape);
     require!(
@@ -148,5 +161,6 @@ pub(super) fn layer(parts: &Parts<'_>, settings: &Settings) -> Result<Layer> {
     if global.is_some() || scheme.has_global {
         coded = coded.with_global(parts.need(&sibling("_global_scale"), "global scales")?, true)?;
     }
-    Ok(Layer::new(&parts.name, shape, coded.with_group_index(parts.get(&sibling("_g_idx"))?)?))
+    let rule = if fitting.iter().all(|it| it.0.needs_index) { Index::Needed } else { Index::Optional };
+    Ok(Layer::new(&parts.name, shape, coded.with_group_index(parts.get(&sibling("_g_idx"))?, rule)?))
 }

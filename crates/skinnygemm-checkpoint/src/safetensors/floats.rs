@@ -3,7 +3,7 @@
 use skinnygemm::{DType, Element};
 
 use super::parts::Parts;
-use super::settings::{Method, Settings};
+use super::settings::{Method, Settings, once};
 use crate::coded::{Coded, Sharing};
 use crate::error::{Result, require};
 use crate::layer::Layer;
@@ -35,7 +35,7 @@ fn nvfp4(parts: &Parts<'_>, shape: [usize; 2], scales: Tensor) -> Result<Coded> 
 
 /// The size of a block cannot be told from the shapes, as the blocks at the edges are partial.
 fn sharing(scales: &Tensor, shape: [usize; 2], settings: &Settings) -> Result<Sharing> {
-    let stated = settings.keys.pair("weight_block_size")?.map(Sharing);
+    let stated = once(&settings.block_size, || settings.keys.pair("weight_block_size"))?.map(Sharing);
     let fixed = (settings.method == Some(Method::ModelOpt)).then_some(Sharing([128; 2]));
     let microscaled = scales.is_one_of(&[DType::U8, DType::E8M0]).then_some(Sharing([1, MX_BLOCK]));
     // A list of N scales could also pass for the one row of a grid.

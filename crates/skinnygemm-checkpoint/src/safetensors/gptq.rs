@@ -5,12 +5,13 @@ use std::sync::Arc;
 use skinnygemm::{DType, Element};
 
 use super::parts::Parts;
-use super::settings::{Method, Settings};
-use crate::coded::{Coded, Sharing, ZeroPoints, ZeroReader};
+use super::settings::{Method, Settings, once};
+use crate::coded::{Coded, Index, Sharing, ZeroPoints, ZeroReader};
 use crate::error::{Result, require};
 use crate::json::Object;
 use crate::layer::Layer;
-use crate::packed::{AWQ_COLUMNS, Packing};
+use crate::limits::MOST_SCHEMES;
+use crate::packed::{Nibbles, Packing};
 use crate::tensor::{SCALE_FLOATS, Tensor};
 
 /// How a writer of version 1 took one off the zero points. They differ only where a zero point is 0.
@@ -62,14 +63,22 @@ fn read_zeros(tensor: &Tensor, bits: usize, shape: [usize; 2], v1: Option<Subtra
     ZeroPoints::Whole(zeros, doubt.map(|doubt| tensor.error(doubt).to_string()))
 }
 
-fn read_awq_zeros(tensor: &Tensor, shape: [usize; 2]) -> ZeroPoints {
+/// Without `has_zeros` they must say nothing, which shows whether the codes are signed as the config implies.
+fn read_awq_zeros(tensor: &Tensor, shape: [usize; 2], nibbles: Nibbles, has_zeros: bool) -> Result<ZeroPoints> {
     let mut zeros = vec![0; shape[0] * shape[1]];
     Packing::Rows.read(tensor.bytes(), 4, shape, 0, &mut zeros);
     for word in zeros.as_chunks_mut::<8>().0 {
         let stored = *word;
-        AWQ_COLUMNS.into_iter().zip(stored).for_each(|(column, zero)| word[column] = zero);
+        nibbles.rows.into_iter().zip(stored).for_each(|(row, zero)| word[usize::from(row)] = zero ^ nibbles.sign());
     }
-    ZeroPoints::Whole(zeros, None)
+    let [says, seem] = if nibbles.signed { ["signed", "unsigned"] } else { ["unsigned", "signed"] };
+    require!(
+        tensor,
+        has_zeros || zeros.iter().any(|&zero| zero != 0),
+        "by the config the codes are {says}, but these zero points are those of {seem} ones; \
+         Quark writes signed codes, and marks them with the key pack_method"
+    );
+    Ok(ZeroPoints::Whole(zeros, None))
 }
 
 /// The value of the whole model, then those of single modules. A layer's shapes say which one it has.
@@ -81,8 +90,45 @@ fn candidates(keys: &Object, names: &[&str]) -> Result<Vec<i64>> {
         for name in names {
             values.extend(object.integer(name)?.filter(|value| !values.contains(value)));
         }
+        if values.len() > MOST_SCHEMES {
+            return Err(keys.error(format_args!("it has more than the limit of {MOST_SCHEMES} values of {}", names[0])));
+        }
     }
     if values.is_empty() { Err(keys.error(format_args!("it has no {}", names[0]))) } else { Ok(values) }
+}
+
+/// What a config says about all of its layers.
+pub(super) struct Options {
+    bits: Vec<i64>,
+    group_sizes: Vec<i64>,
+    index: Index,
+    symmetric: bool,
+    subtraction: Subtraction,
+    nibbles: Nibbles,
+    has_zeros: bool,
+}
+
+impl Options {
+    fn new(keys: &Object, method: Method) -> Result<Self> {
+        let in_meta = keys.object("meta").map(|meta| meta.flag("static_groups")).transpose()?.flatten();
+        let is_shuffled = keys.flag("desc_act")? == Some(true) && keys.flag("static_groups")?.or(in_meta) != Some(true);
+        // An override may turn it off for a module.
+        let needs_index = is_shuffled && method != Method::Awq && keys.object("dynamic").is_none();
+        // Only Quark says how it packed. Without zero points its codes are signed, and those of other writers are not.
+        let by_quark =
+            keys.word("pack_method").or_else(|| Some(keys.object("export")?.word("pack_method").unwrap_or_default()));
+        let has_zeros = keys.flag("zero_point")? != Some(false);
+        let rows = if by_quark.as_deref() == Some("order") { Nibbles::IN_ORDER } else { Nibbles::INTERLEAVED };
+        Ok(Self {
+            bits: candidates(keys, &["bits", "w_bit", "wbits"])?,
+            group_sizes: candidates(keys, &["group_size", "q_group_size"])?,
+            index: if needs_index { Index::Needed } else { Index::Optional },
+            symmetric: keys.flag("sym")? == Some(true),
+            subtraction: subtraction(keys),
+            nibbles: Nibbles { rows, signed: by_quark.is_some() && !has_zeros },
+            has_zeros,
+        })
+    }
 }
 
 /// The one of `values` that `fits`.
@@ -102,7 +148,7 @@ fn settle(tensor: &Tensor, (name, values): (&str, &[i64]), what: &str, fits: imp
 }
 
 pub(super) fn layer(parts: &Parts<'_>, settings: &Settings) -> Result<Layer> {
-    let (codes, keys) = (parts.main.clone(), &settings.keys);
+    let codes = parts.main.clone();
     let Some(method @ (Method::Gptq { .. } | Method::Awq)) = settings.method else {
         return Err(codes.error("it is GPTQ or AWQ, but no config.json or quantize_config.json beside it says which"));
     };
@@ -114,8 +160,8 @@ pub(super) fn layer(parts: &Parts<'_>, settings: &Settings) -> Result<Layer> {
     scales.dtype(&SCALE_FLOATS)?;
     let ([rows, columns], [groups, n], [_, zero_words]) = (codes.sizes()?, scales.sizes()?, zeros.sizes()?);
 
-    let (all_bits, layout) =
-        (candidates(keys, &["bits", "w_bit", "wbits"])?, if method == Method::Awq { "AWQ" } else { "GPTQ" });
+    let options = once(&settings.gptq, || Options::new(&settings.keys, method))?;
+    let (all_bits, layout) = (&options.bits, if method == Method::Awq { "AWQ" } else { "GPTQ" });
     let known: &[i64] = if method == Method::Awq { &[4] } else { &[2, 3, 4, 8] };
     let is_known = all_bits.iter().any(|bits| known.contains(bits));
     require!(
@@ -124,9 +170,9 @@ pub(super) fn layer(parts: &Parts<'_>, settings: &Settings) -> Result<Layer> {
         "the config's bits are {all_bits:?}, an unknown layout; {layout} can be read with {known:?}"
     );
     let fits = |bits| known.contains(&bits) && (n * bits as usize).div_ceil(32) == zero_words;
-    let bits = settle(&zeros, ("bits", &all_bits), &format!("{n} rows"), fits)? as usize;
+    let bits = settle(&zeros, ("bits", all_bits), &format!("{n} rows"), fits)? as usize;
     let (k, packing) = match method {
-        Method::Awq => (rows, Packing::Awq),
+        Method::Awq => (rows, Packing::Awq(options.nibbles)),
         _ => (index.as_ref().map_or(rows * 32 / bits, Tensor::len), Packing::Words),
     };
     let wanted = if method == Method::Awq { [k, n / 8] } else { [(k * bits).div_ceil(32), n] };
@@ -141,27 +187,22 @@ pub(super) fn layer(parts: &Parts<'_>, settings: &Settings) -> Result<Layer> {
     let sharing = |size: i64| {
         usize::try_from(size).ok().filter(|&size| size > 0).map_or(Sharing::CHANNEL, |size| Sharing([1, size]))
     };
-    let mut sizes = candidates(keys, &["group_size", "q_group_size"])?;
+    let mut sizes = options.group_sizes.clone();
     // Sizes that reach over the whole row are all the same.
     let whole = sizes.iter().copied().find(|&size| sharing(size).0[1] >= k);
     sizes.retain(|&size| sharing(size).0[1] < k || Some(size) == whole);
     let size =
         settle(&scales, ("group_size", &sizes), &format!("K = {k}"), |size| sharing(size).grid([n, k])[1] == groups)?;
-    let is_shuffled = keys.flag("desc_act")? == Some(true) && keys.flag("static_groups")? != Some(true);
-    let may_lack_index = !is_shuffled || groups == 1 || method == Method::Awq || keys.object("dynamic").is_some();
-    require!(codes, index.is_some() || may_lack_index, "the config says desc_act, but its index g_idx is missing");
 
-    let (symmetric, subtraction) = (keys.flag("sym")? == Some(true), subtraction(keys));
-    let read: ZeroReader = Arc::new(move |tensor| {
-        Ok(match method {
-            Method::Gptq { is_v1 } => read_zeros(tensor, bits, [groups, n], is_v1.then_some(subtraction), symmetric),
-            _ => read_awq_zeros(tensor, [groups, n]),
-        })
+    let &Options { symmetric, subtraction, nibbles, has_zeros, .. } = options;
+    let read: ZeroReader = Arc::new(move |tensor| match method {
+        Method::Gptq { is_v1 } => Ok(read_zeros(tensor, bits, [groups, n], is_v1.then_some(subtraction), symmetric)),
+        _ => read_awq_zeros(tensor, [groups, n], nibbles, has_zeros),
     });
     let coded = Coded::new((Element::Int(bits as u8), packing), [n, k], codes, (scales, sharing(size)))?;
     Ok(Layer::new(
         &parts.name,
         [n, k],
-        Coded { by_group: true, zeros: Some((zeros, read)), ..coded }.with_group_index(index)?,
+        Coded { by_group: true, zeros: Some((zeros, read)), ..coded }.with_group_index(index, options.index)?,
     ))
 }

@@ -5,7 +5,7 @@ use std::sync::Arc;
 
 use safetensors::Dtype;
 use serde::Deserialize;
-use serde::de::{self, Deserializer, IgnoredAny, MapAccess, Visitor};
+use serde::de::{self, Deserializer, IgnoredAny, MapAccess, SeqAccess, Visitor};
 use skinnygemm::DType;
 
 use crate::error::{Error, Result, quote, require};
@@ -16,8 +16,34 @@ use crate::tensor::{Kind, Tensor, check_disjoint, count};
 #[derive(Deserialize)]
 struct Entry {
     dtype: Dtype,
+    #[serde(deserialize_with = "sizes")]
     shape: Vec<usize>,
     data_offsets: [usize; 2],
+}
+
+/// Stops at the limit, as a long list takes four times the memory of its text.
+fn sizes<'de, D: Deserializer<'de>>(from: D) -> Result<Vec<usize>, D::Error> {
+    struct Sizes;
+
+    impl<'de> Visitor<'de> for Sizes {
+        type Value = Vec<usize>;
+
+        fn expecting(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+            f.write_str("a list of sizes")
+        }
+
+        fn visit_seq<A: SeqAccess<'de>>(self, mut list: A) -> Result<Self::Value, A::Error> {
+            let read = std::iter::from_fn(|| list.next_element().transpose()).take(MOST_DIMENSIONS + 1);
+            let sizes: Vec<usize> = read.collect::<Result<_, _>>()?;
+            if sizes.len() > MOST_DIMENSIONS {
+                return Err(de::Error::custom(format_args!(
+                    "it has too many dimensions, and the limit is {MOST_DIMENSIONS}"
+                )));
+            }
+            Ok(sizes[..].into())
+        }
+    }
+    from.deserialize_seq(Sizes)
 }
 
 /// Reads the entries in order, twins too, and remembers which one it is in.
@@ -76,8 +102,8 @@ fn kind(dtype: Dtype) -> Kind {
 fn tensor(file: &Arc<Mapped>, data_start: usize, (name, entry): (String, Entry)) -> Result<Tensor> {
     let Entry { dtype, shape, data_offsets: [start, end] } = entry;
     let tensor = Tensor { name: name.into(), kind: kind(dtype), shape, file: file.clone(), range: 0..0, decoded: None };
-    let (rank, shape) = (tensor.shape.len(), &tensor.shape);
-    require!(tensor, rank <= MOST_DIMENSIONS, "it has {rank} dimensions, and the limit is {MOST_DIMENSIONS}");
+    let tensor = tensor.checked()?;
+    let shape = &tensor.shape;
     let bits = count(shape).and_then(|count| count.checked_mul(dtype.bitsize()));
     require!(
         tensor,

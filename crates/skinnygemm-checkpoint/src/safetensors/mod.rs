@@ -5,64 +5,53 @@ mod dense;
 mod floats;
 mod gptq;
 mod header;
+mod keys;
+mod leftovers;
+mod orientation;
 mod parts;
 mod saved;
 mod settings;
 
-use std::collections::{BTreeMap, HashSet};
-use std::sync::Arc;
+use std::collections::{BTreeMap, HashMap};
+use std::path::Path;
 
 use skinnygemm::DType;
 
 use self::parts::{Parts, Tensors};
+pub(crate) use self::settings::is_quantization_config;
 use self::settings::{Method, Settings};
-use crate::error::{Error, Result, quote, require};
+use crate::checkpoint::Contents;
+use crate::error::{Error, Result};
 use crate::files::{Home, Shards};
-use crate::json::Object;
+use crate::json::{Object, Room};
 use crate::layer::Layer;
-use crate::limits::MOST_TENSORS;
 use crate::mapped::Mapped;
-use crate::names::last_part;
-use crate::tensor::{FLOATS, Kind, Tensor};
+use crate::tensor::{FLOATS, Kind, Tally, Tensor};
 
-/// The last parts of the names that only a quantized weight has beside its codes.
-const COMPANIONS: [&str; 7] = [
-    "qzeros",
-    "g_idx",
-    "weight_scale",
-    "weight_scale_inv",
-    "weight_scale_2",
-    "weight_global_scale",
-    "weight_zero_point",
-];
-
-fn open(shards: &Shards) -> Result<Tensors> {
-    let mut tensors = BTreeMap::new();
-    for (path, listed) in shards {
+/// Of a tensor that is in several shards, the one that the index names counts.
+fn open(shards: Shards) -> Result<Tensors> {
+    let listed = shards.iter().flat_map(|(path, names)| names.iter().map(move |name| (&**name, &**path)));
+    let (listed, mut tensors, mut tally): (HashMap<&str, &Path>, _, _) =
+        (listed.collect(), BTreeMap::new(), Tally::default());
+    for path in shards.keys() {
         for tensor in header::read(&Mapped::open(path)?)? {
-            require!(
-                tensor,
-                tensors.len() < MOST_TENSORS,
-                "the model has more than the limit of {MOST_TENSORS} tensors"
-            );
-            if let Some(twin) = tensors.insert(tensor.name.clone(), tensor) {
-                return Err(twin.error(format_args!("it is there a second time in {path:?}; name one file")));
+            tally.add(&tensor)?;
+            let (home, twin): (_, Option<&Tensor>) = (listed.get(&*tensor.name), tensors.get(&tensor.name));
+            match twin {
+                Some(twin) if home.is_none() || twin.file.path == *path => {
+                    return Err(twin.error(format_args!("it is there a second time in {path:?}; name one file")));
+                }
+                Some(_) if home != Some(&&**path) => {}
+                _ => drop(tensors.insert(tensor.name.clone(), tensor)),
             }
         }
-        if let Some(name) = listed.iter().find(|&name| !tensors.contains_key(&**name)) {
+    }
+    for (path, names) in &shards {
+        if let Some(name) = names.iter().find(|&name| !tensors.contains_key(&**name)) {
             return Err(Error::in_tensor(path, name, "the index says that it is in this shard, but it is missing"));
         }
     }
     Ok(tensors)
-}
-
-/// Scales of activations and caches. Those are not quantized here, so the scales have no use.
-fn is_for_activations(name: &str) -> bool {
-    let part = last_part(name);
-    let starts = ["input_", "output_", "activation_", "k_", "v_", "q_", "kv_", "prob_"];
-    let rest = starts.iter().find_map(|start| part.strip_prefix(start));
-    rest.is_some_and(|rest| ["scale", "global_scale", "zero_point", "scale_ub"].contains(&rest))
-        || part.ends_with("_proj_input_scale")
 }
 
 type Dialect = fn(&Parts<'_>, &Settings) -> Result<Layer>;
@@ -102,45 +91,41 @@ fn quantized_layers(tensors: &Tensors, settings: &Settings) -> Result<Vec<Layer>
         for parts in Parts::each(tensors, codes, name, rank, first)? {
             layers.push(read(&parts, settings)?.with_bias(parts.bias()?)?);
         }
-        // Anything else beside the codes, such as a scale for the columns of x, would change the result.
-        let (known, start) = (layers[first].source.tensors(), format!("{name}."));
-        for other in tensors.range(Arc::from(&*start)..).map(|it| it.1).take_while(|it| it.name.starts_with(&start)) {
-            let role = &other.name[start.len()..];
-            let harmless = ["bias", "weight_shape", "g_idx", "weight_g_idx", "weight_zero_point"].contains(&role)
-                || is_for_activations(role)
-                || role.ends_with("_amax")
-                || saved::is_placeholder(other, codes);
-            let is_known = harmless || known.iter().any(|it| it.name == other.name);
-            require!(other, is_known, "it lies beside {}, but is no part of a known layout", quote(&codes.name));
-        }
+        leftovers::check_neighbours(tensors, codes, name, &layers[first])?;
     }
     Ok(layers)
 }
 
-/// The layers, and every tensor that is no part of a quantized weight.
-pub(crate) fn read(shards: &Shards, home: &Home) -> Result<(Vec<Layer>, Vec<Tensor>)> {
-    let tensors = open(shards)?;
-    let config = home.file("config.json")?.map(|path| Object::read(&path)).transpose()?;
+/// `side_file` gives a JSON file of the model by its name.
+pub(crate) fn contents(
+    tensors: Tensors,
+    config: Option<Object>,
+    side_file: impl FnMut(&str) -> Result<Option<Object>>,
+) -> Result<Contents> {
     let is_packed = |tensor: &&Tensor| tensor.shape.len() >= 2 && !tensor.is_one_of(&FLOATS);
     let witness =
         tensors.values().find(|tensor| dialect(tensor).is_some()).or_else(|| tensors.values().find(is_packed));
-    let settings = Settings::find(config.as_ref(), home, witness, tensors.values().next())?;
+    let (settings, mut warnings) = Settings::find(config.as_ref(), side_file, witness, tensors.values().next())?;
 
     let mut layers = quantized_layers(&tensors, &settings)?;
-    let used: HashSet<_> = layers.iter().flat_map(|layer| layer.source.tensors()).map(|it| it.name.clone()).collect();
-    let owners: HashSet<_> = tensors.values().filter_map(dialect).map(|it| it.0).collect();
-    let mut plain = Vec::new();
-    for tensor in tensors.values().filter(|it| !used.contains(&it.name) && !is_for_activations(&it.name)) {
-        let (owner, part) = tensor.name.rsplit_once('.').unwrap_or(("", &tensor.name));
-        if part == "bias" || !(owners.contains(owner) || part.ends_with("_amax")) {
-            require!(
-                tensor,
-                !COMPANIONS.contains(&part),
-                "it belongs to a quantized weight, but the codes of that are missing"
-            );
-            plain.push(tensor.clone());
-        }
-    }
-    layers.extend(dense::layers(&tensors, &plain, config.as_ref(), &layers)?);
-    Ok((layers, plain))
+    let plain = leftovers::plain(&tensors, &layers)?;
+    dense::add_layers(&tensors, &plain, config.as_ref(), &mut layers)?;
+
+    let mut unlisted = plain.iter().filter(|tensor| dense::is_in_own_layout(tensor));
+    let left_out = unlisted.next().map(|first| {
+        let others = unlisted.count();
+        let cause = "may be the weights of linear layers, but are left out, as nothing says how the model uses them";
+        first.error(format_args!("it and {others} more like it {cause}")).to_string()
+    });
+    warnings.extend(left_out.clone());
+    // They move, as a copy of each would double the memory of a large model.
+    let mut names = plain.into_iter().map(|tensor| tensor.name.clone()).collect::<Vec<_>>().into_iter().peekable();
+    let plain = tensors.into_values().filter(|tensor| names.next_if_eq(&tensor.name).is_some()).collect();
+    Ok(Contents { layers, plain: Some(plain), warnings, left_out: left_out.iter().count() })
+}
+
+pub(crate) fn read(shards: Shards, home: &Home) -> Result<Contents> {
+    let (tensors, mut room) = (open(shards)?, Room::for_configs());
+    let config = home.file("config.json")?.map(|path| Object::read(&path, &mut room)).transpose()?;
+    contents(tensors, config, |name| home.rare_file(name)?.map(|path| Object::read(&path, &mut room)).transpose())
 }

@@ -3,8 +3,9 @@
 use std::collections::BTreeMap;
 use std::sync::Arc;
 
+use super::orientation::by_pair_of_stacks;
 use crate::error::{Result, quote, require};
-use crate::limits::MOST_TENSORS;
+use crate::layer::check_room;
 use crate::tensor::Tensor;
 
 pub(super) type Tensors = BTreeMap<Arc<str>, Tensor>;
@@ -31,11 +32,7 @@ impl<'a> Parts<'a> {
     ) -> Result<impl Iterator<Item = Self>> {
         let experts = main.shape.first().copied().filter(|&experts| main.shape.len() == rank + 1 && experts > 0);
         let count = experts.unwrap_or(1);
-        require!(
-            main,
-            count <= MOST_TENSORS - found,
-            "with its experts, the model has more than the limit of {MOST_TENSORS} layers"
-        );
+        check_room(main, found, count)?;
         Ok((0..count).map(move |i| {
             let (name, main) =
                 if experts.is_some() { (format!("{stem}.{i}"), main.entry(i)) } else { (stem.into(), main.clone()) };
@@ -72,11 +69,9 @@ impl<'a> Parts<'a> {
             .ok_or_else(|| self.main.error(format_args!("its {what} are missing: there is no tensor {}", quote(name))))
     }
 
-    /// Whether the experts are `[K, N]`. Gate and up together have twice the rows that down has columns.
+    /// Whether the other stack of its block shows that the experts are `[K, N]`.
     pub(super) fn is_transposed_stack(&self) -> bool {
-        let owner = self.stem.rsplit_once('.').map_or("", |it| it.0);
-        let shape = |part: &str| self.whole(&format!("{owner}.{part}")).map(|tensor| &tensor.shape[..]);
-        matches!((shape("gate_up_proj"), shape("down_proj")), (Some(&[_, a, b]), Some(&[_, c, d])) if a == d && b / 2 == c)
+        by_pair_of_stacks(self.tensors, self.stem.rsplit_once('.').map_or("", |it| it.0)) == Some(true)
     }
 
     pub(super) fn bias(&self) -> Result<Option<Tensor>> {

@@ -1,7 +1,11 @@
 //! Finds what a model's JSON files say about its quantization, and refuses what cannot be read.
 
+use std::cell::OnceCell;
+
+use serde_json::Value;
+
+use super::{compressed, gptq, keys};
 use crate::error::{Error, Result, quote};
-use crate::files::Home;
 use crate::json::{self, Object};
 use crate::tensor::Tensor;
 
@@ -52,13 +56,21 @@ pub(super) enum Method {
 pub(super) struct Settings {
     pub method: Option<Method>,
     pub keys: Object,
+    // What each dialect makes of the keys. That is worked out for the first of its layers, as there may be many of both.
+    pub gptq: OnceCell<Result<gptq::Options>>,
+    pub compressed: OnceCell<Result<Vec<compressed::Scheme>>>,
+    pub block_size: OnceCell<Result<Option<[usize; 2]>>>,
 }
 
-fn merged(config: Option<&Object>, home: &Home, has_codes: bool) -> Result<Option<Object>> {
+fn merged(
+    config: Option<&Object>,
+    mut side_file: impl FnMut(&str) -> Result<Option<Object>>,
+    has_codes: bool,
+) -> Result<Option<Object>> {
     let within = |config: &Object| config.object("quantization_config").or_else(|| config.object("compression_config"));
     let mut all = config.and_then(|config| within(config).or_else(|| within(&config.object("text_config")?)));
     for name in SIDE_FILES.into_iter().filter(|_| has_codes) {
-        let Some(side) = home.file(name)?.map(|path| Object::read(&path)).transpose()? else { continue };
+        let Some(side) = side_file(name)? else { continue };
         let side = side.object("quantization").or_else(|| within(&side)).unwrap_or(side);
         let Some(all) = &mut all else {
             all = Some(side);
@@ -90,6 +102,11 @@ fn method_name(keys: &Object) -> Option<String> {
     keys.word("quant_method").or_else(|| keys.word("method")).or_else(by_keys)
 }
 
+/// Whether it is one itself, as opposed to a model's config that has one.
+pub(crate) fn is_quantization_config(config: &Object) -> bool {
+    method_name(config).is_some() || config.object("quantization").is_some()
+}
+
 /// The first of `names` that is there must be one of `known`. The first of those is the default.
 fn layout(keys: &Object, names: &[&str], known: &[&'static str]) -> Result<&'static str, String> {
     let Some((name, word)) = names.iter().find_map(|name| Some((name, keys.word(name)?))) else { return Ok(known[0]) };
@@ -103,14 +120,61 @@ fn check_compressed(keys: &Object) -> Result<(), String> {
     let groups = keys.object("config_groups").map(|groups| groups.objects()).unwrap_or_default();
     groups.iter().chain([keys]).try_for_each(|group| layout(group, &["format"], &COMPRESSED_FORMATS).map(drop))?;
     keys.object("sparsity_config").map_or(Ok(""), |sparsity| layout(&sparsity, &["format"], &["dense"]))?;
-    // A transform that is folded into the weights needs nothing at run time.
-    let transforms = keys.object("transform_config").and_then(|it| it.object("config_groups")).map(|it| it.objects());
-    let mut uses = transforms.iter().flatten().filter_map(|transform| transform.get("apply")?.as_array()).flatten();
-    match uses.find(|it| !it["location"].as_str().is_some_and(|location| location.starts_with("weight"))) {
-        Some(online) => {
-            Err(format!("it needs a transform of activations, {}, which is an unknown layout", json::show(online)))
+    Ok(())
+}
+
+/// A transform that is folded into the weights needs nothing at run time.
+fn check_transforms(keys: &Object) -> Result<(), String> {
+    let refusal = |key, what: &Value| {
+        format!("its {key} needs a transform of activations, {}, an unknown layout", json::show(what))
+    };
+    if let Some(config) = keys.object("transform_config") {
+        // AutoRound once used this key for its rotations, which have no groups.
+        if config.get("config_groups").is_none() {
+            return Err(refusal("transform_config", keys.get("transform_config").expect("it is an object")));
         }
-        None => Ok(()),
+        let transforms = config.object("config_groups").map(|it| it.objects()).unwrap_or_default();
+        let mut uses = transforms.iter().filter_map(|transform| transform.get("apply")?.as_array()).flatten();
+        let is_folded = |it: &Value| it["location"].as_str().is_some_and(|location| location.starts_with("weight"));
+        uses.find(|it| !is_folded(it)).map_or(Ok(()), |online| Err(refusal("transform_config", online)))?;
+    }
+    let Some(spin) = keys.object("spinquant_config") else { return Ok(()) };
+    let is_on = |key, default| spin.get(key).map_or(default, |value| !keys::is_off(value));
+    let is_online =
+        is_on("r3", false) || is_on("r4", false) || (is_on("r1", true) && is_on("online_r1_rotation", true));
+    if is_online {
+        Err(refusal("spinquant_config", keys.get("spinquant_config").expect("it is an object")))
+    } else {
+        Ok(())
+    }
+}
+
+/// Whether AutoRound's codes are those of AWQ, or else of which version of GPTQ.
+fn auto_round(keys: &Object) -> Result<Method, String> {
+    let v1 = ["auto_round:auto_gptq", "auto_round:gptq", "auto"];
+    let (v2, awq) = (["auto_round", "auto_round:gptqmodel"], ["auto_round:auto_awq", "auto_round:awq"]);
+    let found = layout(keys, &["packing_format", "backend"], &[&v1[..], &v2, &awq].concat())?;
+    Ok(if awq.contains(&found) { Method::Awq } else { Method::Gptq { is_v1: v1.contains(&found) } })
+}
+
+/// What must hold for the whole model, and for each module that has keys of its own.
+fn check_level(level: &Object, method: Method) -> Result<(), String> {
+    layout(level, &["weight_format"], &["real_quantized"])?;
+    // GPTQModel stores what divides under the name that multiplies elsewhere.
+    layout(level, &["weight_scale_semantics"], &["direct"])?;
+    match method {
+        Method::Gptq { .. } | Method::Awq => {
+            layout(level, &["pack_dtype"], &["int32", "torch.int32"])?;
+            layout(level, &["pack_method"], &["reorder", "order"])?;
+            let is_dense = level.integer("bits").is_ok_and(|bits| bits >= Some(16));
+            match level.word("data_type").filter(|kind| !is_dense && !kind.starts_with("int")) {
+                Some(kind) => Err(format!("its data_type is {}, an unknown layout; int can be read", quote(&kind))),
+                None => Ok(()),
+            }
+        }
+        Method::ModelOpt => layout(level, &["quant_algo"], &MODELOPT_ALGORITHMS).map(drop),
+        Method::CompressedTensors => layout(level, &["type"], &["int", "float"]).map(drop),
+        Method::Floats | Method::Saved => Ok(()),
     }
 }
 
@@ -120,7 +184,6 @@ fn method(keys: &Object) -> Result<Method, String> {
     Ok(match &*name.replace('_', "-") {
         "gptq" => {
             layout(keys, &["is_marlin_format"], &["false"])?;
-            layout(keys, &["pack_dtype"], &["int32", "torch.int32"])?;
             Method::Gptq { is_v1: layout(keys, &["checkpoint_format", "format"], &["gptq", "gptq_v2"])? == "gptq" }
         }
         "awq" => {
@@ -130,19 +193,10 @@ fn method(keys: &Object) -> Result<Method, String> {
             }
             Method::Awq
         }
-        "auto-round" | "intel/auto-round" => {
-            match layout(keys, &["packing_format", "backend"], &["auto_round:auto_gptq", "auto_round:auto_awq"])? {
-                "auto_round:auto_awq" => Method::Awq,
-                _ => Method::Gptq { is_v1: true },
-            }
-        }
+        "auto-round" | "intel/auto-round" => auto_round(keys)?,
         "compressed-tensors" | "sparseml" => check_compressed(keys).map(|()| Method::CompressedTensors)?,
-        "modelopt" | "modelopt-fp4" => layout(keys, &["quant_algo"], &MODELOPT_ALGORITHMS).map(|_| Method::ModelOpt)?,
-        "fp8" | "fbgemm-fp8" | "mxfp4" | "mxfp8" => {
-            // GPTQModel stores what divides under the name that multiplies elsewhere.
-            layout(keys, &["weight_scale_semantics"], &["direct"])?;
-            Method::Floats
-        }
+        "modelopt" | "modelopt-fp4" => Method::ModelOpt,
+        "fp8" | "fbgemm-fp8" | "mxfp4" | "mxfp8" => Method::Floats,
         "skinnygemm" => Method::Saved,
         _ => {
             return Err(format!(
@@ -154,20 +208,34 @@ fn method(keys: &Object) -> Result<Method, String> {
 }
 
 impl Settings {
+    /// Also gives a warning for each unknown key.
+    ///
     /// `codes` is a tensor that looks quantized, and `any` the one to name in an error otherwise.
     pub(super) fn find(
         config: Option<&Object>,
-        home: &Home,
+        side_file: impl FnMut(&str) -> Result<Option<Object>>,
         codes: Option<&Tensor>,
         any: Option<&Tensor>,
-    ) -> Result<Self> {
-        let Some(keys) = merged(config, home, codes.is_some())? else { return Ok(Self::default()) };
-        match (method(&keys), codes.or(any)) {
-            (Ok(method), _) => Ok(Self { method: Some(method), keys }),
-            (Err(cause), Some(tensor)) => {
-                Err(tensor.error(format_args!("it cannot be read because of {:?}: {cause}", keys.path)))
-            }
-            (Err(cause), None) => Err(Error::new(&keys.path, cause)),
-        }
+    ) -> Result<(Self, Vec<String>)> {
+        let refusal = |keys: &Object, cause: String| match codes.or(any) {
+            Some(tensor) => tensor.error(format_args!("it cannot be read because of {:?}: {cause}", keys.path)),
+            None => Error::new(&keys.path, cause),
+        };
+        // AutoRound puts its rotations there if it has quantized nothing.
+        config.iter().try_for_each(|config| check_transforms(config).map_err(|cause| refusal(config, cause)))?;
+        let Some(keys) = merged(config, side_file, codes.is_some())? else { return Ok(Default::default()) };
+        let read = || {
+            let method = method(&keys)?;
+            check_transforms(&keys)?;
+            keys::levels(&keys).try_for_each(|level| check_level(&level, method))?;
+            keys::account_for(&keys).map(|warnings| (method, warnings))
+        };
+        let (method, warnings) = read().map_err(|cause| refusal(&keys, cause))?;
+        Ok((Self { method: Some(method), keys, ..Self::default() }, warnings))
     }
+}
+
+/// The value that `read` gave when it was first asked for.
+pub(super) fn once<T>(cell: &OnceCell<Result<T>>, read: impl FnOnce() -> Result<T>) -> Result<&T> {
+    cell.get_or_init(read).as_ref().map_err(Error::clone)
 }

@@ -157,8 +157,12 @@ pub fn run(options: &Options, json: bool) -> Outcome {
     let groups = if ops.contains(&Op::Linear) { problems.groups("1,8,16", MOST_ROWS)? } else { Vec::new() };
     let (elements, info) = (elements(options, &ops)?, device.info()?);
     check(&groups, &elements, choice.as_ref(), device)?;
+    let inputs = || Ok([problems.inputs()?, Vec::from_iter(options.compare.clone())].concat());
+    let (csv, html) = (Output::new(&options.csv, inputs)?, Output::new(&options.html, inputs)?);
+    if csv.as_ref().zip(html.as_ref()).is_some_and(|(csv, html)| csv.replaces(html)) {
+        return Err(Failure::input("--csv and --html name the same file"));
+    }
     let earlier = options.compare.as_deref().map(Earlier::read).transpose()?;
-    let (csv, html) = (Output::new(&options.csv)?, Output::new(&options.html)?);
     if let Some(name) = earlier.as_ref().and_then(|it| it.name.as_ref()).filter(|&name| *name != info.name) {
         note(format_args!("warning: the earlier times are from another device, {}", inert(name)));
     }

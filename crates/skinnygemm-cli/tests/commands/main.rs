@@ -1,6 +1,8 @@
 //! The command as a user runs it.
 
 mod faults;
+#[cfg(feature = "hub")]
+mod hub;
 mod reports;
 mod rocm;
 mod stand_ins;
@@ -8,8 +10,6 @@ mod tables;
 mod verify;
 
 use std::fs;
-use std::io::{BufRead, BufReader, Write};
-use std::net::TcpListener;
 use std::path::Path;
 use std::process::{Command, Output};
 
@@ -185,70 +185,31 @@ fn configs_read_the_same_however_they_were_saved() {
     }
 }
 
-/// Answers as a mirror of the hub does: only HEAD describes a file. The first download of one shard breaks off.
-fn answer(request: &[String], broken_off: &mut bool) -> Vec<u8> {
-    let reply = |status: &str, headers: String, body: &[u8]| {
-        [format!("HTTP/1.1 {status}\r\n{headers}connection: close\r\n\r\n").as_bytes(), body].concat()
-    };
-    let [method, path, _] = request[0].split(' ').collect::<Vec<_>>()[..] else { panic!("{request:?}") };
-    if let Some(rest) = path.strip_prefix("/renamed/") {
-        return reply("307 Moved", format!("location: /some/{rest}\r\ncontent-length: 0\r\n"), b"");
-    }
-    let wanted = path.strip_prefix("/some/model/resolve/").and_then(|rest| rest.split_once('/'));
-    let Some((name, body)) = model_files().into_iter().find(|(name, _)| wanted.is_some_and(|it| it.1 == *name)) else {
-        return reply("404 Not Found", "content-length: 0\r\n".into(), b"");
-    };
-    let length = |body: &[u8]| format!("content-length: {}\r\n", body.len());
-    let from = request.iter().find_map(|line| line.strip_prefix("range: bytes=")?.strip_suffix('-')?.parse().ok());
-    match (method, from) {
-        ("HEAD", _) => {
-            let described = format!("etag: W/\"{}\"\r\nx-repo-commit: abc123\r\n", name.replace('.', "-"));
-            reply("200 OK", described + &length(&body), b"")
-        }
-        (_, Some(from)) => reply("206 Partial Content", length(&body[from..]), &body[from..]),
-        _ if name == "b.safetensors" => {
-            assert!(!std::mem::replace(broken_off, true), "the download starts again");
-            reply("200 OK", length(&body), &body[..1000])
-        }
-        _ => reply("200 OK", length(&body), &body),
-    }
-}
-
-/// Serves the model on loopback for as long as the tests run.
-fn mock_hub() -> String {
-    let listener = TcpListener::bind("127.0.0.1:0").unwrap();
-    let (address, mut broken_off) = (format!("http://{}", listener.local_addr().unwrap()), false);
-    std::thread::spawn(move || {
-        for mut stream in listener.incoming().flatten() {
-            let request: Vec<_> =
-                BufReader::new(&stream).lines().map_while(Result::ok).take_while(|line| !line.is_empty()).collect();
-            stream.write_all(&answer(&request, &mut broken_off)).unwrap();
-        }
-    });
-    address
-}
-
 #[test]
-#[cfg_attr(not(feature = "hub"), ignore = "built without the hub")]
-fn a_hub_id_is_fetched_once_and_a_broken_download_goes_on() {
-    let (folder, hub) = (folder_with(&[]), mock_hub());
-    let mut online = vec![("HF_HUB_OFFLINE", "0"), ("HF_ENDPOINT", &*hub)];
-    online.extend(
-        ["ALL_PROXY", "all_proxy", "HTTPS_PROXY", "https_proxy", "HTTP_PROXY", "http_proxy"].map(|name| (name, "")),
-    );
-    for (id, cause) in [("renamed", "stopped after 1000 bytes"), ("other", "has no safetensors model of that id")] {
-        let output = run(&format!("explain {id}/model"), folder.path(), &online);
-        let message = String::from_utf8_lossy(&output.stderr);
-        assert!(output.status.code() == Some(2) && message.contains(cause), "{message}");
+fn a_command_does_not_overwrite_what_it_reads() {
+    let mut files = model_files();
+    files.extend([("s.csv", b"m,n,k\n1,16,32\n".into()), ("old.json", b"{\"rows\": []}".into())]);
+    let folder = folder_with(&files);
+    std::os::unix::fs::symlink("s.csv", folder.path().join("link")).unwrap();
+    for arguments in [
+        "verify a.safetensors --junit a.safetensors",
+        "verify . --junit ./b.safetensors",
+        "bench . --html config.json",
+        "bench . --csv model.safetensors.index.json",
+        "bench s.csv --csv s.csv",
+        "bench --shapes s.csv --html link",
+        "bench s.csv --compare old.json --csv old.json",
+    ] {
+        refused(&format!("{arguments} --device cpu"), folder.path(), "the command reads that file");
     }
-    for settings in [&online[..], &[]] {
-        let output = run("explain renamed/model --m 1 --json", folder.path(), settings);
-        assert_eq!(layers(&json_of(&output)), model_layers());
+    refused("bench s.csv --csv new --html ./new --device cpu", folder.path(), "--csv and --html");
+    for table in ["s.csv", "a.safetensors"] {
+        assert_eq!(
+            run(&format!("tune {table} -o {table} --m 1 --device cpu"), folder.path(), &[]).status.code(),
+            Some(2)
+        );
     }
-    for (name, bytes) in model_files() {
-        let snapshot = folder.path().join("hf/hub/models--renamed--model/snapshots/abc123");
-        assert!(fs::read(snapshot.join(name)).unwrap() == bytes, "{name}");
-    }
+    assert!(files.iter().all(|(name, bytes)| fs::read(folder.path().join(name)).unwrap() == *bytes));
 }
 
 #[test]

@@ -4,6 +4,8 @@
 //! Without NVRTC, NVIDIA's tests are reported as ignored, unless `SKINNYGEMM_CUDA_LIBS` says where it should be. AMD's
 //! need hipRTC, and LLVM's programs in the folder that `SKINNYGEMM_TEST_LLVM` names.
 //!
+//! `SKINNYGEMM_TEST_OLD_NVRTC` names the folder of an NVRTC from the start of CUDA 12. With that, kernels must only compile.
+//!
 //! The core [set](sample) has every pair of a kernel's constants, and every constant on every target.
 
 mod amd;
@@ -27,6 +29,9 @@ const AMD_TARGETS: [&str; 6] = ["gfx90a", "gfx942", "gfx950", "gfx1100", "gfx115
 const KERNELS_PER_TEST: usize = 10;
 /// Names the target for which this program was started by [`in_own_process`].
 const WORKER: &str = "SKINNYGEMM_TEST_WORKER";
+const OLD_NVRTC: &str = "SKINNYGEMM_TEST_OLD_NVRTC";
+/// Those that it knows, with instructions that came during CUDA 12 or just before.
+const OLD_NVRTC_TARGETS: [&str; 2] = ["sm_89", "sm_90a"];
 
 /// Also fails if the assembler had to hold back a `wgmma`.
 fn compiles_cleanly(source: &Source, target: Target) -> Result<(), Failed> {
@@ -54,7 +59,13 @@ fn settings(target: Target, source: &Source) -> Vec<String> {
 }
 
 fn check_all(target: Target, sources: &[Source]) -> Result<(), Failed> {
-    let check = if target.to_string().starts_with("gfx") { amd::compiles_cleanly } else { compiles_cleanly };
+    let check = match target.to_string().starts_with("gfx") {
+        true => amd::compiles_cleanly,
+        false if env::var_os(WORKER).is_some() => {
+            |source: &Source, target| Ok(internal::compile(source, target).map(drop)?)
+        }
+        false => compiles_cleanly,
+    };
     let failure = |source: &Source| {
         check(source, target).err().map(|cause| format!("{}{}\n", source.text(), cause.message().unwrap_or_default()))
     };
@@ -62,10 +73,13 @@ fn check_all(target: Target, sources: &[Source]) -> Result<(), Failed> {
     if failures.is_empty() { Ok(()) } else { Err(failures.into()) }
 }
 
-/// A process of hipRTC compiles one kernel at a time, whatever its threads. `places` are among the target's kernels.
+/// A process of hipRTC compiles one kernel at a time, whatever its threads, and a process has only one NVRTC.
+/// `places` are among the target's kernels.
 fn in_own_process(target: Target, places: &[usize]) -> Result<(), Failed> {
     let arguments = places.iter().map(usize::to_string);
-    let output = Command::new(env::current_exe()?).env(WORKER, target.to_string()).args(arguments).output()?;
+    let old_nvrtc = env::var_os(OLD_NVRTC).map(|folder| ("SKINNYGEMM_CUDA_LIBS", folder));
+    let output =
+        Command::new(env::current_exe()?).env(WORKER, target.to_string()).envs(old_nvrtc).args(arguments).output()?;
     if output.status.success() { Ok(()) } else { Err(String::from_utf8_lossy(&output.stderr).into()) }
 }
 
@@ -95,6 +109,19 @@ fn trials(target: Target, kernels: &[Source], is_core: &mut impl Iterator<Item =
             let sources: Vec<_> = places.iter().map(|&place| kernels[place].clone()).collect();
             let run = move || if is_amd { in_own_process(target, &places) } else { check_all(target, &sources) };
             trials.push(Trial::test(format!("{target}::{group}_{i:02}"), run).with_ignored_flag(missing));
+        }
+    }
+    if OLD_NVRTC_TARGETS.contains(&&*target.to_string()) {
+        // The core has each kernel family with each type of x.
+        let mut seen = HashSet::new();
+        let kind =
+            |source: &Source| (source.entry(), source.text().lines().find(|it| it.contains(" kX ")).map(String::from));
+        let (core, rest): (Vec<_>, _) = (0..kernels.len()).partition(|&place| seen.insert(kind(&kernels[place])));
+        for (group, places) in [("core_old_nvrtc", core), ("old_nvrtc", rest)] {
+            for (i, places) in places.chunks(KERNELS_PER_TEST).map(Vec::from).enumerate() {
+                let trial = Trial::test(format!("{target}::{group}_{i:02}"), move || in_own_process(target, &places));
+                trials.push(trial.with_ignored_flag(env::var_os(OLD_NVRTC).is_none()));
+            }
         }
     }
     trials

@@ -4,14 +4,16 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicUsize, Ordering};
 
 use skinnygemm::DType::{BF16, E4M3FN, F16, F32, U8};
-use skinnygemm::{Allocator, Device, Linear, Result, Scratch, Stream, Tensor, Weight, f16};
+use skinnygemm::{
+    Allocator, Convert, Device, DynamicQuantize, Linear, Reduce, Result, Scratch, Stream, Tensor, View, Weight, f16,
+};
 use skinnygemm_profiler::bench::random_weight;
 use skinnygemm_profiler::conformance;
 use skinnygemm_profiler::data::{normal_values, tensor, values};
 
 /// Each with whether it needs gigabytes.
 #[allow(clippy::type_complexity, reason = "a table")]
-pub const TESTS: [(&str, fn(Device) -> Result<()>, bool); 11] = [
+pub const TESTS: [(&str, fn(Device) -> Result<()>, bool); 14] = [
     ("results_repeat", results_repeat, false),
     ("two_streams_share_a_weight", two_streams_share_a_weight, false),
     ("a_padded_weight_keeps_its_kernel", a_padded_weight_keeps_its_kernel, false),
@@ -21,6 +23,9 @@ pub const TESTS: [(&str, fn(Device) -> Result<()>, bool); 11] = [
     ("scratch_comes_from_the_caller", scratch_comes_from_the_caller, false),
     ("out_may_be_the_residual", out_may_be_the_residual, false),
     ("short_sums_end_after_128_terms", short_sums_end_after_128_terms, false),
+    ("magnitudes_of_x_do_not_overflow_before_the_scale", sums_do_not_overflow_before_their_scale, false),
+    ("a_mean_outlives_its_sum", a_mean_outlives_its_sum, false),
+    ("a_dynamic_scale_saturates", a_dynamic_scale_saturates, false),
     ("outputs_past_32_bits", outputs_past_32_bits, true),
     ("operands_past_32_bits", operands_past_32_bits, true),
 ];
@@ -204,6 +209,71 @@ fn short_sums_end_after_128_terms(device: Device) -> Result<()> {
             let lost = values(&call.clone().kernel(&kernel).run()?)?.into_iter().map(|y| first * first + 1023.0 - y);
             assert!(lost.into_iter().all(|lost| (0.0..128.0).contains(&lost)), "{kernel} at {size}");
         }
+    }
+    Ok(())
+}
+
+/// Every other token is near the end of the range, and each weight has the largest code.
+fn sums_do_not_overflow_before_their_scale(device: Device) -> Result<()> {
+    let (n, k, large) = (16, 256, 2f32.powi(126));
+    let mut cases =
+        vec![("int4-sf32", 7.0, -100), ("int8-sf32", 127.0, -100), ("fp8-sf32", 448.0, -100), ("mxfp4", 6.0, -100)];
+    let is_nvidia = device.target()?.to_string().starts_with("sm_");
+    cases.extend(is_nvidia.then_some([("int4-sf32", 7.0, -12), ("int8-g128-sbf16", 127.0, -16)]).into_iter().flatten());
+    cases.extend(
+        (device == Device::Cpu).then_some([("int8-sf32", 127.0, -16), ("fp8-sf32", 448.0, -18)]).into_iter().flatten(),
+    );
+    for (format, code, power) in cases {
+        let value = code * 2f32.powi(power);
+        let weight = Weight::quantize(View::new(&vec![value; n * k], &[n, k])?, format.parse()?)?;
+        let (value, weight) = (weight.dequantize()?[0], weight.to_device(device)?);
+        for (m, dtype, invariant) in [(1, BF16, false), (3, F32, false), (24, BF16, true)] {
+            let rows: Vec<_> = (0..m).map(|token| if token % 2 == 0 { large } else { 1.0 }).collect();
+            let x = tensor(&Vec::from_iter(rows.iter().flat_map(|&it| vec![it; k])), dtype, &[m, k], device)?;
+            let call = Linear::input(&x).weight(&weight).out_dtype(F32).batch_invariant(invariant);
+            for kernel in kernels(&call)? {
+                for (i, y) in values(&call.clone().kernel(&kernel).run()?)?.into_iter().enumerate() {
+                    let expected = rows[i / n] * value * k as f32;
+                    assert!(
+                        (y / expected - 1.0).abs() < 1e-5,
+                        "{format}, 2^{power}, M = {m}, {kernel}: {y}, not {expected}"
+                    );
+                }
+            }
+        }
+    }
+    Ok(())
+}
+
+/// The second column is tiny, and the third has an infinity. Neither may suffer from the first.
+fn a_mean_outlives_its_sum(device: Device) -> Result<()> {
+    let [large, tiny] = [1.5 * 2f32.powi(127), 2f32.powi(-130)];
+    for (rows, dtype) in [(100, F32), (20_000, BF16)] {
+        let all: Vec<_> =
+            (0..rows).flat_map(|i| [large, tiny, if i == 7 { f32::INFINITY } else { 1.0 }, -large]).collect();
+        let x = tensor(&all, dtype, &[rows, 4], device)?;
+        let transposed = Convert::cast(x.view().transposed(), dtype).run()?;
+        for call in [Reduce::mean(&x).axes(&[0]), Reduce::mean(&transposed).axes(&[1])] {
+            let candidates = call.explain(None)?.candidates;
+            for candidate in candidates.iter().step_by(candidates.len().div_ceil(repeats(device, 40))) {
+                assert_eq!(
+                    values(&call.clone().kernel(candidate).run()?)?,
+                    [large, tiny, f32::INFINITY, -large],
+                    "{candidate}"
+                );
+            }
+        }
+    }
+    Ok(())
+}
+
+fn a_dynamic_scale_saturates(device: Device) -> Result<()> {
+    for (format, value, largest) in [("e2m1-g16-se4m3fn", 3000.0, 448.0), ("int4-g16-sf16", 1e6, 65504.0)] {
+        let all: Vec<_> = [value, f32::INFINITY].into_iter().flat_map(|it| [it; 16]).collect();
+        let (codes, scales) = DynamicQuantize::new(&tensor(&all, F32, &[32], device)?, format.parse()?).run()?;
+        let [codes, scales] = [codes, scales].map(|it| Convert::cast(&it, F32).run()?.to_vec::<f32>());
+        let (codes, scales) = (codes?, scales?);
+        assert!(scales[0] == largest && codes[0] >= 6.0 && !scales[1].is_finite(), "{format}: {scales:?}");
     }
     Ok(())
 }

@@ -100,11 +100,19 @@ SG_DEVICE bool has_passed(u32 mailbox, u32 parity) {
   return passed;
 }
 
+// As `has_passed`, for bytes from other blocks. It takes the scope of the cluster to see what those stored.
+SG_DEVICE bool has_arrived(u32 mailbox) {
+  u32 passed;
+  asm volatile("{ .reg .pred p; mbarrier.try_wait.parity.acquire.cluster.shared.b64 p, [%1], 0; selp.u32 %0, 1, 0, p; }"
+               : "=r"(passed) : "r"(mailbox) : "memory");
+  return passed;
+}
+
 // Returns once all the bytes have arrived. The blocks of a cluster run together, so they will; if a fault
 // means that they do not, the launch fails after seconds instead of hanging the card.
 SG_DEVICE void await_mailbox(u32 mailbox) {
   SG_NO_UNROLL
-  for (u32 tries = 0; !has_passed(mailbox, 0); tries++)
+  for (u32 tries = 0; !has_arrived(mailbox); tries++)
     if (tries >> 26) __trap();
 }
 
@@ -310,6 +318,24 @@ SG_DEVICE void mma(float (&c)[4], const Vector& a, u32 b0, u32 b1) {
 #undef SG_MMA
 }
 
+// `mma` takes FP8 from PTX 8.4 on, which came with CUDA 12.4.
+constexpr bool kCompilerHasFp8Products = __CUDACC_VER_MAJOR__ * 100 + __CUDACC_VER_MINOR__ >= 1204;
+
+// The low or the high two of four FP8 values, as f16.
+template <Type kType>
+SG_DEVICE u32 fp8_to_f16(u32 word, bool high) {
+  if constexpr (kType == Type::e5m2) return select_bytes(word, 0, high ? 0x3424 : 0x1404);
+  else return from_e4m3_pair(high ? word >> 16 : word);
+}
+
+// Half of `mma_bytes`, on f16. The two operands permute their columns alike.
+template <Type kA, Type kB>
+SG_DEVICE void mma_widened(float (&c)[4], u32 upper, u32 lower, u32 b) {
+  const Vector a = {{fp8_to_f16<kA>(upper, false), fp8_to_f16<kA>(lower, false), fp8_to_f16<kA>(upper, true),
+                     fp8_to_f16<kA>(lower, true)}};
+  mma<Type::f16>(c, a, fp8_to_f16<kB>(b, false), fp8_to_f16<kB>(b, true));
+}
+
 // As `mma`, over 32 columns of one byte: i8 or u8 by i8 in i32, or E4M3FN and E5M2 in f32.
 //   a.word[i]: row quad + 8 (i % 2), k = 4t + 16 (i / 2) and the next three
 //   b0, b1:    token quad,           k = 4t, then 4t + 16, and the next three
@@ -322,6 +348,8 @@ SG_DEVICE void mma_bytes(Sum (&c)[4], const Vector& a, u32 b0, u32 b1) {
       : "r"(a.word[0]), "r"(a.word[1]), "r"(a.word[2]), "r"(a.word[3]), "r"(b0), "r"(b1))
   if constexpr (kA == Type::u8) SG_MMA("s32", ".u8.s8.", "+r");
   else if constexpr (kA == Type::i8) SG_MMA("s32", ".s8.s8.", "+r");
+  else if constexpr (!kCompilerHasFp8Products)
+    mma_widened<kA, kB>(c, a.word[0], a.word[1], b0), mma_widened<kA, kB>(c, a.word[2], a.word[3], b1);
   else if constexpr (kA == Type::e4m3fn && kB == Type::e4m3fn) SG_MMA("f32", ".e4m3.e4m3.", "+f");
   else if constexpr (kA == Type::e4m3fn) SG_MMA("f32", ".e4m3.e5m2.", "+f");
   else if constexpr (kB == Type::e4m3fn) SG_MMA("f32", ".e5m2.e4m3.", "+f");

@@ -13,28 +13,32 @@ class Decoder {
   static constexpr bool kF16 = C::kHalf == Type::f16, kFloats = is_float(C::kCode);
   static constexpr u32 kBoth = 0x00010001, kAll = 0x01010101, kSign = 0x8000;
   static constexpr u32 kMantissa = kF16 ? 10 : 7, kExponentOne = 1 << kMantissa, kBias = kF16 ? 15 : 127;
-  static constexpr u32 kLargestPower = 2 * kBias * kExponentOne;
-  // -kMiddleCode / kShrink, a power of two: 2^(bits - 1 - 9) with a bias of 15, or 2^(bits - 1 - 6) with one of 127.
-  static constexpr u32 kMiddleOffset = kSign | (C::kBits - 1 + (kF16 ? 6 : 121)) * kExponentOne;
+  // An integer operand is smaller than its code by this power of two. 2^24 / 2^15 and 2^133 / 2^127 are the least that
+  // `integer_pair` can do. With 2^16, the sum of a span cannot overflow whatever x is, and its products are still exact.
+  // Some of AMD's matrix instructions would flush those to zero.
+  static constexpr u32 kLeastPower = kF16 ? 9 : 6, kPower = kF16 || kIsa != Isa::nvidia ? kLeastPower : 16;
+  static constexpr u32 kMultiplier = (2 * kBias + kLeastPower - kPower) * kExponentOne;
+  // -kMiddleCode / kShrink, a power of two.
+  static constexpr u32 kMiddleOffset = kSign | (C::kBits - 1 + kBias - kPower) * kExponentOne;
   // Integers as FP8 operands.
   static constexpr bool kAsFp8 = C::kBytes && !kFloats && is_float(C::kX);
-  // What an operand is smaller by than its code: 2^24 / 2^15, 2^133 / 2^127, or E4M3's smallest subnormal.
-  static constexpr float kShrink = kAsFp8 ? 512 << kIsFnuz : kFloats || C::kBytes ? 1 : kF16 ? 512 : 64;
-  static constexpr u32 kShrinkBits = (kBias + (kF16 ? 9 : 6)) * kExponentOne;
+  // What an operand is smaller by than its code. As FP8, an integer counts E4M3's smallest subnormal.
+  static constexpr float kShrink = kAsFp8 ? 512 << kIsFnuz : kFloats || C::kBytes ? 1 : 1 << kPower;
+  static constexpr u32 kShrinkBits = (kBias + kPower) * kExponentOne;
 
   typename P::Group group;
   // -zero / kShrink, twice, for the lane's two rows.
   u32 offsets[2];
 
   // A byte under a zero high byte reads, in both types, as that many units of the smallest subnormal. One multiply-add
-  // by the largest power of two then gives (code - zero) / kShrink with no rounding: the difference has at most 8 bits.
+  // by a large power of two then gives (code - zero) / kShrink with no rounding: the difference has at most 8 bits.
   // The second nibble of a byte is read in place, as 16 times its code, and takes a multiplier 16 times smaller.
   SG_DEVICE u32 integer_pair(const Tile<C>& tile, u32 word, u32 bit, u32 upper) const {
     const u32 in_place = P::kHighBits ? 0 : bit % 8;
     const u32 codes = P::kWordBits == 8 ? select_bytes(tile.words.word[word], 0, bit ? 0x4341 : 0x4240)
                       : P::kHighBits    ? tile.codes(word, bit, kBoth)
                                         : tile.words.word[word] >> (bit - in_place) & (15 << in_place) * kBoth;
-    return fma_pairs<C::kHalf>(codes, (kLargestPower - in_place * kExponentOne) * kBoth, offsets[upper]);
+    return fma_pairs<C::kHalf>(codes, (kMultiplier - in_place * kExponentOne) * kBoth, offsets[upper]);
   }
 
   // The exponent and mantissa go to the low end of the 16-bit type's, and a power of two mends the bias.
@@ -73,7 +77,7 @@ class Decoder {
     for (u32 upper = 0; upper < 2; upper++) {
       if constexpr (C::kHasZeros) {
         const u32 zero_twice = select_bytes(group.zeros, 0, upper ? 0x4141 : 0x4040);
-        offsets[upper] = fma_pairs<C::kHalf>(zero_twice, (kSign | kLargestPower) * kBoth, 0);
+        offsets[upper] = fma_pairs<C::kHalf>(zero_twice, (kSign | kMultiplier) * kBoth, 0);
       } else {
         offsets[upper] = kMiddleOffset * kBoth;
       }

@@ -9,6 +9,8 @@ namespace sg {
 enum : u32 { kSum, kMax, kMin, kAbsMax };
 enum : u32 { kNothing, kMean, kScale, kPartial };
 
+SG_DEVICE bool is_finite(float value) { return value - value == 0; }
+
 template <class C>
 struct Folder {
   static constexpr bool kIntegers = C::kTotal == Type::i128;
@@ -49,11 +51,19 @@ struct Folder {
     else return value < 0 ? -value : value;
   }
 
-  static SG_DEVICE auto finished(Total total, u64 count, float largest_code) {
+  // `total` is a Total, or for a mean a double.
+  template <class Sum>
+  static SG_DEVICE auto finished(Sum total, u64 count, float largest_code) {
     constexpr bool kSaturate = true;
-    if constexpr (C::kFinish == kPartial) return total;
+    if constexpr (C::kFinish == kPartial) return Either<C::kOut == Type::f64, double, Total>(total);
     else if constexpr (C::kFinish == kScale) {
-      const float quotient = total / largest_code, scale = quotient == 0 ? 1 : quotient;
+      constexpr float kLargest = C::kOut == Type::f16      ? 65504
+                                 : C::kOut == Type::bf16   ? 0x1.fep127f
+                                 : C::kOut == Type::e4m3fn ? 448
+                                 : C::kOut == Type::e8m0   ? 0x1p127f
+                                                           : 0x1.fffffep127f;
+      const float quotient = total / largest_code;
+      const float scale = quotient == 0 ? 1 : quotient > kLargest && is_finite(quotient) ? kLargest : quotient;
       const u32 nearest = from_float<C::kOut, !kSaturate>(C::kOut == Type::e8m0 ? greatest(scale, 0x1p-127f) : scale);
       return Word<size_of(C::kOut)>(nearest + (to_float<C::kOut>(nearest) < scale));
     } else if constexpr (is_float(C::kOut)) {

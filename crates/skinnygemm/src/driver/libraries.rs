@@ -128,6 +128,9 @@ impl Search<'_> {
     }
 
     pub(super) fn open(&self) -> Result<&'static Library> {
+        // Another thread would find the library loaded, and use it before its companion is.
+        static OPENING: Mutex<()> = Mutex::new(());
+        let _alone = OPENING.lock().unwrap_or_else(|poisoned| poisoned.into_inner());
         let Self { title, names, setting, advice, .. } = self;
         let given = env::var_os(setting).filter(|value| !value.is_empty());
         // A copy that is in the process already, such as PyTorch's, must not get a twin.

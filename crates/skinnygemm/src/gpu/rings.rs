@@ -46,6 +46,9 @@ impl Ring {
             WeightClass::Quantized { magnitudes, .. } if !magnitudes.leave_headroom => {
                 return Err("a scale is too close to the largest f32".into());
             }
+            WeightClass::Quantized { magnitudes, .. } if magnitudes.are_tiny && problem.x.dtype == DType::BF16 => {
+                return Err("every scale is below 2⁻³⁰, and a sum could overflow before it".into());
+            }
             WeightClass::Quantized { format, .. } => {
                 check_groups("the weight's", format.group_size())?;
                 super::require_gate_of_whole_strips(problem)?;

@@ -39,7 +39,8 @@ pub(crate) enum Finish {
     Nothing,
     /// It is divided by the number of values.
     Mean,
-    /// It is divided by this, the largest code, in f32. 0 becomes 1, and the rounding to the output type goes up.
+    /// It is divided by this, the largest code, in f32. 0 becomes 1, and the rounding to the output type goes up,
+    /// as far as its largest value.
     Scale(u32),
 }
 

@@ -42,7 +42,7 @@ pub fn assemble(
     let stored = sorting.as_ref().map_or(outline, |sorting| &sorting.stored);
     let plain = Packing::new(format, [n, k], place.style()?);
     let packing = Packing { stored_format: stored.format, stored_k: stored.k, ..plain };
-    let (layout, magnitudes) = (packing.buffer_layout(), Mutex::new(Magnitudes::ORDINARY));
+    let (layout, magnitudes) = (packing.buffer_layout(), Mutex::new(Magnitudes::OF_NOTHING));
     let buffer = Buffer::build(layout.bytes(), place.home, Access::Constant, |bytes| {
         if let Some(sorting) = &sorting {
             bytes[layout.columns.clone()].copy_from_slice(bytemuck::cast_slice(&sorting.columns));

@@ -8,10 +8,12 @@ pub(crate) struct Magnitudes {
     /// Rounding any value to this type neither overflows nor loses bits to a subnormal.
     pub fit_f16: bool,
     pub fit_bf16: bool,
-    /// Every scale can be multiplied by 2¹⁰ in f32.
+    /// Every scale can be multiplied by 2¹⁷ in f32.
     pub leave_headroom: bool,
     /// And by 2⁹ in f16.
     pub leave_f16_headroom: bool,
+    /// Every scale is below 2⁻³⁰. Such a weight is meant for a huge x, whose products with the bare codes may overflow.
+    pub are_tiny: bool,
 }
 
 // These compare bits, which have the order of the magnitudes, because that vectorizes.
@@ -36,15 +38,18 @@ fn least_but_zero(values: &[f32]) -> f32 {
 }
 
 impl Magnitudes {
-    pub(crate) const ORDINARY: Self =
-        Self { fit_f16: true, fit_bf16: true, leave_headroom: true, leave_f16_headroom: true };
+    pub(crate) const ORDINARY: Self = Self { are_tiny: false, ..Self::OF_NOTHING };
+    /// All of it holds for no rows at all.
+    pub(super) const OF_NOTHING: Self = Self::from_facts([true; 5]);
 
-    pub(super) fn facts(self) -> [bool; 4] {
-        [self.fit_f16, self.fit_bf16, self.leave_headroom, self.leave_f16_headroom]
+    pub(super) fn facts(self) -> [bool; 5] {
+        [self.fit_f16, self.fit_bf16, self.leave_headroom, self.leave_f16_headroom, self.are_tiny]
     }
 
-    pub(super) fn from_facts([fit_f16, fit_bf16, leave_headroom, leave_f16_headroom]: [bool; 4]) -> Self {
-        Self { fit_f16, fit_bf16, leave_headroom, leave_f16_headroom }
+    pub(super) const fn from_facts(
+        [fit_f16, fit_bf16, leave_headroom, leave_f16_headroom, are_tiny]: [bool; 5],
+    ) -> Self {
+        Self { fit_f16, fit_bf16, leave_headroom, leave_f16_headroom, are_tiny }
     }
 
     /// Without `fit_f16`, which ordinary weights differ in, unless x has that type.
@@ -59,6 +64,7 @@ impl Magnitudes {
             fit_bf16: self.fit_bf16 && other.fit_bf16,
             leave_headroom: self.leave_headroom && other.leave_headroom,
             leave_f16_headroom: self.leave_f16_headroom && other.leave_f16_headroom,
+            are_tiny: self.are_tiny && other.are_tiny,
         }
     }
 
@@ -86,8 +92,13 @@ impl Magnitudes {
             let least = least_scale * least_code / if format.addend_type().is_some() { 2f64.powi(24) } else { 1.0 };
             most_value <= most && (whole || least >= least_normal)
         };
-        let raised = most(scales.iter().copied()) * 512.0;
-        let (leave_headroom, leave_f16_headroom) = ((2.0 * raised).is_finite(), raised <= half::f16::MAX.into());
-        Self { fit_f16: fit(DType::F16), fit_bf16: fit(DType::BF16), leave_headroom, leave_f16_headroom }
+        let largest = most(scales.iter().copied());
+        Self {
+            fit_f16: fit(DType::F16),
+            fit_bf16: fit(DType::BF16),
+            leave_headroom: (largest * 2f32.powi(17)).is_finite(),
+            leave_f16_headroom: largest * 512.0 <= half::f16::MAX.into(),
+            are_tiny: largest < 2f32.powi(-30),
+        }
     }
 }

@@ -190,7 +190,7 @@ impl FromStr for Packing {
             && first_row + n <= buffer_rows
             && first_row.is_multiple_of(STRIP_ROWS)
             && (format.act_order || (format, k) == (stored_format, stored_k));
-        let [facts @ .., for_gpus, has_gaps] = std::array::from_fn::<_, 6, _>(|bit| flags >> bit & 1 == 1);
+        let [facts @ .., for_gpus, has_gaps] = std::array::from_fn::<_, 7, _>(|bit| flags >> bit & 1 == 1);
         let style = Style { order: if for_gpus { Order::Fragments } else { Order::Rows }, has_gaps };
         let magnitudes = Magnitudes::from_facts(facts);
         let packing = Self { format, n, k, stored_format, stored_k, magnitudes, style, first_row, buffer_rows };

@@ -4,15 +4,15 @@ use super::arithmetic::Singles;
 use super::blocked::{self, Piece, Request};
 use super::groups::Groups;
 use super::strips::Strips;
-use super::{operation_cost, ranked_tokens};
+use super::{offer, operation_cost, ranked_tokens};
 use crate::cpu::elements::{Run, read_floats};
+use crate::cpu::level_of;
 use crate::cpu::simd::{Lanes, MOST_LANES};
 use crate::cpu::work::{apart, with_lanes};
-use crate::cpu::{level_of, offer};
 use crate::dtype::DType;
 use crate::error::Result;
 use crate::ops::{Call, CallWeight, Matrix, Problem};
-use crate::plan::{Kernel, Launcher, Offer, Precision, Queue};
+use crate::plan::{Kernel, Launcher, Offer, Queue};
 use crate::target::{Level, Target};
 use crate::weight::Weight;
 
@@ -30,7 +30,7 @@ impl Kernel for Generic {
     /// It ranks behind every other kernel.
     fn offers(&self, problem: &Problem, target: &Target) -> Result<Vec<Offer>, String> {
         let cost = (12.0 + 4.0 * ranked_tokens(problem) as f64) * operation_cost(Level::Portable);
-        Ok(offer(cost, Precision::default(), Ready(level_of(target))))
+        Ok(offer(cost, Ready(level_of(target))))
     }
 }
 

@@ -9,6 +9,7 @@ mod decoders;
 mod epilogue;
 mod generic;
 mod groups;
+mod headroom;
 mod integer;
 mod panels;
 mod streaming;
@@ -17,11 +18,13 @@ mod tiles;
 mod tokens;
 
 use blocked::Blocked;
+use headroom::WithHeadroom;
 use integer::Integer;
 use streaming::Streaming;
 
 use super::Kernels;
 use crate::ops::{Problem, WeightClass};
+use crate::plan::{Launcher, Offer, Precision};
 use crate::target::Level;
 
 pub(crate) const LINEAR: Kernels<Problem> = Kernels {
@@ -51,6 +54,10 @@ pub(crate) const LINEAR: Kernels<Problem> = Kernels {
         &broken::Broken,
     ],
 };
+
+fn offer(cost: f64, launcher: impl Launcher + Clone + 'static) -> Vec<Offer> {
+    super::offer(cost, Precision::default(), WithHeadroom(launcher))
+}
 
 /// The tokens that a kernel's cost is for. A batch-invariant call must get the same kernel at every M.
 fn ranked_tokens(problem: &Problem) -> usize {

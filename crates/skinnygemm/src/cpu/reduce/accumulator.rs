@@ -38,7 +38,7 @@ unsafe fn store<C: Carrier>(value: C, problem: &ReduceProblem, address: usize) {
         match problem.out {
             DType::F32 => (address as *mut f32).write_unaligned(value.to_f32()),
             DType::F16 | DType::BF16 => crate::cpu::simd::store_one(problem.out, address as *mut u8, value.to_odd()),
-            // A scale that is past its range must show.
+            // The scale of an infinity must show it.
             out => {
                 let saturate = !matches!(problem.finish, Finish::Scale(_));
                 write(crate::cpu::portable::Portable, &[value], out, saturate, Run { address, stride: 0 });
@@ -81,7 +81,10 @@ macro_rules! floats {
                     Finish::Mean => self.to_f64() / problem.reduced.len() as f64,
                     Finish::Scale(largest) => match self.to_f32() / largest as f32 {
                         0.0 => 1.0,
-                        scale if scale.is_finite() => problem.out.round_up(scale.into()),
+                        scale if scale.is_finite() => {
+                            let (_, largest) = problem.out.normal_range().expect("a scale is a float");
+                            problem.out.round_up(f64::from(scale).min(largest))
+                        }
                         scale => scale.into(),
                     },
                 };

@@ -5,6 +5,7 @@ mod streams;
 mod tile;
 
 use std::ops::Range;
+use std::sync::atomic::{AtomicBool, Ordering};
 
 use accumulator::Accumulator;
 use streams::STREAMS;
@@ -78,9 +79,11 @@ struct Ready {
 }
 
 impl Ready {
+    /// Returns false if the sum for a mean is not finite in f32.
+    ///
     /// # Safety
     /// The addresses must be valid.
-    unsafe fn run<A: Accumulator>(&self, [x, out]: [usize; 2]) -> Result<()> {
+    unsafe fn run<A: Accumulator>(&self, [x, out]: [usize; 2]) -> Result<bool> {
         let (problem, pool) = (&self.problem, Pool::get()?);
         let (outputs, count) = (problem.kept.len(), problem.reduced.len());
         let across = problem.kept.inner().size >= SHORT_LINE.min(problem.reduced.inner().size)
@@ -98,7 +101,11 @@ impl Ready {
                 Tile { problem, x, across, streams: self.streams, first_output, values, results }.run_at(self.level)
             };
         };
+        let are_finite = AtomicBool::new(true);
         let finish = |outputs: Range<usize>, results: &[A]| {
+            if problem.finish == Finish::Mean && !results.iter().all(|total| total.to_f32().is_finite()) {
+                are_finite.store(false, Ordering::Relaxed);
+            }
             for (output, result) in outputs.zip(results) {
                 // SAFETY: the caller vouches for the output, and tasks write different elements.
                 unsafe { result.finish(problem, out.wrapping_add_signed(problem.kept.offsets(output).0[OUT])) };
@@ -110,7 +117,7 @@ impl Ready {
                 reduce(tile, 0, &mut results);
                 finish(part(tile, width, outputs), &results);
             });
-            return Ok(());
+            return Ok(are_finite.into_inner());
         }
 
         let mut partials = filled_vec(identity, tiles * segments * width)?;
@@ -127,7 +134,8 @@ impl Ready {
             }
             finish(part(tile, width, outputs), rest);
             Ok(())
-        })
+        })?;
+        Ok(are_finite.into_inner())
     }
 }
 
@@ -144,11 +152,13 @@ impl Launcher<ReduceProblem> for Ready {
         unsafe {
             match x {
                 _ if x.is_float() && self.problem.is_double() => self.run::<f64>(*addresses),
-                _ if x.is_float() => self.run::<f32>(*addresses),
+                // A mean can be in range where its sum is not.
+                _ if x.is_float() => Ok(self.run::<f32>(*addresses)? || self.run::<f64>(*addresses)?),
                 DType::I32 if compares => self.run::<i32>(*addresses),
                 _ if fits_i64 => self.run::<i64>(*addresses),
                 _ => self.run::<i128>(*addresses),
             }
+            .map(drop)
         }
     }
 }

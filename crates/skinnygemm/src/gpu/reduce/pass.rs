@@ -1,6 +1,7 @@
 //! One launch of the reduction kernel.
 
 use crate::driver::Grid;
+use crate::dtype::DType;
 use crate::gpu::args::{self, ReduceArgs};
 use crate::jit::Source;
 use crate::ops::reduce::{Finish, Fold, ReduceProblem};
@@ -32,6 +33,17 @@ pub(super) fn total_type(problem: &ReduceProblem) -> (&'static str, usize) {
     }
 }
 
+/// Whether the sum for a mean can leave the range of f32, though no value does.
+fn may_overflow(problem: &ReduceProblem) -> bool {
+    let has_the_range = matches!(problem.x, DType::F32 | DType::BF16 | DType::E8M0);
+    problem.finish == Finish::Mean && has_the_range && !problem.is_double()
+}
+
+/// The name and size of the type that a segment's total is stored in.
+fn partial_type(problem: &ReduceProblem) -> (&'static str, usize) {
+    if may_overflow(problem) { ("f64", 8) } else { total_type(problem) }
+}
+
 #[derive(Clone)]
 pub(super) struct Pass {
     pub source: Source,
@@ -55,21 +67,35 @@ fn dense(walk: &Walk, operand: usize, size: usize) -> Walk {
 impl Pass {
     /// Reads x. With more than one segment it writes `[segment][output]` totals.
     pub(super) fn first(problem: &ReduceProblem, shape: Shape) -> Self {
-        let kept = if shape.segments > 1 { &dense(&problem.kept, OUT, total_type(problem).1) } else { &problem.kept };
-        Self::new(problem, problem.x.name(), [kept, &problem.reduced], problem.runs_along_kept(), shape)
+        let kept = if shape.segments > 1 { &dense(&problem.kept, OUT, partial_type(problem).1) } else { &problem.kept };
+        Self::new(
+            problem,
+            (problem.x.name(), total_type(problem)),
+            [kept, &problem.reduced],
+            problem.runs_along_kept(),
+            shape,
+        )
     }
 
     /// Combines and finishes the totals of `segments`.
     pub(super) fn second(problem: &ReduceProblem, segments: usize) -> Self {
-        let ((total, size), outputs) = (total_type(problem), problem.kept.len());
+        let ((total, size), outputs) = (partial_type(problem), problem.kept.len());
         let reduced = Walk([Axis { size: segments, strides: [(outputs * size) as isize, 0, 0, 0] }][..].into());
         let slices = (THREADS / outputs.next_power_of_two().min(32)).min(segments.next_power_of_two());
         let shape = Shape { width: 1, slices, segments: 1 };
-        Self::new(problem, total, [&dense(&problem.kept, X, size), &reduced], true, shape)
+        Self::new(problem, (total, (total, size)), [&dense(&problem.kept, X, size), &reduced], true, shape)
     }
 
-    fn new(problem: &ReduceProblem, input: &str, [kept, reduced]: [&Walk; 2], across: bool, shape: Shape) -> Self {
-        let (Shape { width, slices, segments }, (total, total_size)) = (shape, total_type(problem));
+    /// `types` is the name of that of the input, and the one that it is combined in.
+    fn new(
+        problem: &ReduceProblem,
+        types: (&str, (&str, usize)),
+        [kept, reduced]: [&Walk; 2],
+        across: bool,
+        shape: Shape,
+    ) -> Self {
+        let (Shape { width, slices, segments }, (input, (total, total_size))) = (shape, types);
+        let ((partial, partial_size), may_overflow) = (partial_type(problem), may_overflow(problem) && total_size == 4);
         let outputs = if across { width } else { 1 };
         let (finish, largest_code) = match problem.finish {
             Finish::Nothing => (0, 0),
@@ -82,9 +108,10 @@ impl Pass {
         let source = Source::new("reduce/reduce.h", "reduce", "ReduceArgs", THREADS as u32 / 32)
             .device_type("kIn", input)
             .device_type("kTotal", total)
-            .device_type("kOut", if segments > 1 { total } else { problem.out.name() })
+            .device_type("kOut", if segments > 1 { partial } else { problem.out.name() })
             .number("kFold", fold.expect("every fold is listed") as u32)
             .number("kFinish", if segments > 1 { PARTIAL } else { finish })
+            .flag("kMayOverflow", may_overflow)
             .flag("kAcross", across)
             .flag("kOneAxis", reduced.0.len() == 1)
             .number("kWidth", width as u32)
@@ -98,15 +125,16 @@ impl Pass {
             kept_items,
             reduced_items,
             segment_items: reduced_items.div_ceil(segments),
-            segment_stride: kept.len() * total_size,
+            segment_stride: kept.len() * partial_size,
             count: problem.reduced.len(),
             largest_code: largest_code as f32,
             slices: slices as u32,
             kept: kept_args,
             reduced: reduced_args,
         };
-        let grid =
-            Grid::new([kept_items.div_ceil(THREADS / slices), segments], (THREADS * outputs * total_size) as u32);
+        // A total for each output of each thread, and a flag.
+        let shared_bytes = THREADS * outputs * total_size + size_of::<u32>();
+        let grid = Grid::new([kept_items.div_ceil(THREADS / slices), segments], shared_bytes as u32);
         Self { source, grid, args, batch }
     }
 }

@@ -7,6 +7,7 @@ use super::scales::Scales;
 use crate::tensor::Device;
 use crate::weight::Weight;
 
+#[derive(Clone)]
 pub(crate) enum CallWeight<'a> {
     Dense { matrix: Matrix, owned: bool },
     Quantized(&'a Weight),

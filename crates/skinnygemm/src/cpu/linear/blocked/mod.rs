@@ -17,13 +17,13 @@ use super::arithmetic::{Arithmetic, has_pairs, with_arithmetic};
 use super::groups::Runs;
 use super::panels::{self, MOST_PANEL_BYTES, Panel, PerRow};
 use super::tokens::{Line, for_each_token};
-use super::{operation_cost, ranked_tokens, require_vectors};
+use super::{offer, operation_cost, ranked_tokens, require_vectors};
 use crate::cpu::ahead::Ahead;
+use crate::cpu::require_level;
 use crate::cpu::simd::Lanes;
-use crate::cpu::{offer, require_level};
 use crate::error::Result;
 use crate::ops::{Call, CallWeight, Problem, WeightClass};
-use crate::plan::{Kernel, Launcher, Offer, Precision, Queue};
+use crate::plan::{Kernel, Launcher, Offer, Queue};
 use crate::target::{Level, Target};
 use crate::tensor::filled_vec;
 
@@ -60,7 +60,7 @@ impl Kernel for Blocked {
         // With fewer tokens, each product waits for the one before it.
         let tokens = ranked_tokens(problem).max(if self.0 == Level::Avx2 { 4 } else { 1 });
         let cost = (filling + each_token * tokens as f64) * operation_cost(self.0);
-        Ok(offer(cost, Precision::default(), *self))
+        Ok(offer(cost, *self))
     }
 }
 

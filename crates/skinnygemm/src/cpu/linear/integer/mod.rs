@@ -15,14 +15,14 @@ use sections::Section;
 
 use super::panels::{self, MOST_PANEL_BYTES, NEAR_PANEL_BYTES, Panel, PerRow};
 use super::tokens::for_each_token;
-use super::{decoding_operation_cost, ranked_tokens, require_multiple};
+use super::{decoding_operation_cost, offer, ranked_tokens, require_multiple};
+use crate::cpu::require_level;
 use crate::cpu::simd::Bytes;
 use crate::cpu::work::with_bytes;
-use crate::cpu::{offer, require_level};
 use crate::dtype::DType;
 use crate::error::Result;
 use crate::ops::{Call, CallWeight, Problem, WeightClass};
-use crate::plan::{Kernel, Launcher, Offer, Precision, Queue};
+use crate::plan::{Kernel, Launcher, Offer, Queue};
 use crate::target::{Level, Target};
 use crate::tensor::filled_vec;
 use crate::weight::Weight;
@@ -77,7 +77,7 @@ impl Kernel for Integer {
         let each_run = 2.0 + 2.0 * planes as f64 + if format.addend_type().is_some() { 3.0 } else { 0.0 };
         let each_token = dot * planes as f64 + each_run / run as f64;
         let cost = unpacking * tokens.div_ceil(most_planes / planes) as f64 + each_token * tokens as f64;
-        Ok(offer(cost * decoding_operation_cost(self.0), Precision::default(), *self))
+        Ok(offer(cost * decoding_operation_cost(self.0), *self))
     }
 }
 

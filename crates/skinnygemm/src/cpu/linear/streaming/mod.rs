@@ -10,14 +10,14 @@ use std::ops::Range;
 use super::arithmetic::{Arithmetic, Singles, has_pairs, with_arithmetic};
 use super::panels::{self, MOST_PANEL_BYTES, NEAR_PANEL_BYTES, Panel, PerRow};
 use super::tokens::{Line, for_each_token};
-use super::{decoding_operation_cost, ranked_tokens, require_vectors};
+use super::{decoding_operation_cost, offer, ranked_tokens, require_vectors};
+use crate::cpu::require_level;
 use crate::cpu::simd::Lanes;
 use crate::cpu::work::with_lanes;
-use crate::cpu::{offer, require_level};
 use crate::dtype::DType;
 use crate::error::Result;
 use crate::ops::{Call, CallWeight, Problem, WeightClass};
-use crate::plan::{Kernel, Launcher, Offer, Precision, Queue};
+use crate::plan::{Kernel, Launcher, Offer, Queue};
 use crate::target::{Level, Target};
 use crate::tensor::filled_vec;
 
@@ -64,7 +64,7 @@ impl Kernel for Streaming {
             }
             _ => decoding * tokens.div_ceil(MOST_TOKENS) as f64 + tokens as f64,
         } * decoding_operation_cost(self.0);
-        Ok(offer(cost, Precision::default(), *self))
+        Ok(offer(cost, *self))
     }
 }
 
