@@ -29,16 +29,21 @@ stage() {
     printf '== %s: %d min %02d s\n' "$name" $(((SECONDS - start) / 60)) $(((SECONDS - start) % 60)) >&2
 }
 
-# in_background NAME COMMAND...: a stage that runs beside those that follow, until finish_background.
+# in_background NAME COMMAND...: a stage that runs beside those that follow, until finish_background, which
+# shows its output.
 in_background() {
-    stage "$@" &
+    background_log=$(mktemp)
+    stage "$@" >"$background_log" 2>&1 &
     background=$!
-    trap 'kill $background 2>/dev/null || true' EXIT
+    trap 'kill $background 2>/dev/null || true; rm "$background_log"' EXIT
 }
 
 finish_background() {
-    wait $background
+    local status=0
+    wait $background || status=$?
+    cat "$background_log" && rm "$background_log"
     trap - EXIT
+    return $status
 }
 
 has_conda_tools() {

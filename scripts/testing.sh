@@ -5,6 +5,10 @@
 require c++ "a C++17 compiler, which builds the GPU kernels for the host"
 cd "$root"
 
+commit=$(git rev-parse HEAD 2>/dev/null) || commit=0
+export SKINNYGEMM_TEST_ROTATION=${SKINNYGEMM_TEST_ROTATION:-$((16#${commit:0:4}))}
+[ "${SKINNYGEMM_TEST_SET:-}" = all ] || echo "The sample is SKINNYGEMM_TEST_ROTATION=$SKINNYGEMM_TEST_ROTATION" >&2
+
 rust_tests=(cargo test --locked --workspace --exclude skinnygemm-python "${test_features[@]}")
 
 install_tools() {

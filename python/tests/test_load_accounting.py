@@ -8,8 +8,18 @@ import numpy as np
 import pytest
 import torch
 import transformers
-from checkpoints import FIXTURES, copied, edit_settings, edit_tensors, gptq_layer, gptq_settings, refused, values, words
-from checkpoints import write
+from checkpoints import (
+    FIXTURES,
+    copied,
+    edit_settings,
+    edit_tensors,
+    gptq_layer,
+    gptq_settings,
+    refused,
+    values,
+    words,
+    write,
+)
 from safetensors.torch import save_file
 
 import skinnygemm as sg

@@ -51,9 +51,11 @@ impl<'a> Orientation<'a> {
             named.filter(|(layer, _): &(_, [usize; 2])| CONV1D_NAMES.contains(&last_part(layer)))
         };
         let by_biases = agreed(matrices().filter_map(|(layer, shape)| by_bias(tensors, layer, shape)));
-        // These two widen their input.
+        // These two widen their input. That does not count against a config that names another model.
         let widening = matrices().filter(|(layer, [a, b])| a != b && ["c_attn", "c_fc"].contains(&last_part(layer)));
         let by_shapes = agreed(widening.map(|(_, [rows, columns])| rows < columns));
+        let by_shapes = by_shapes
+            .filter(|&is_transposed| !is_transposed || configs.iter().all(|it| it.get("model_type").is_none()));
         let hidden_size = configs.iter().find_map(|it| it.integer("hidden_size").ok()?).map(|size| size as usize);
         let conv1d_names_are_transposed = by_biases.or(has_conv1d.then_some(true)).or(by_shapes);
         Self { tensors, has_conv1d, conv1d_names_are_transposed, hidden_size }

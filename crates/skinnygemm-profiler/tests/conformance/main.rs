@@ -26,6 +26,18 @@ const WHOLE_AMD_MODELS: [&str; 2] = ["gfx942", "gfx1100"];
 /// The others run these, which reach what sets them apart: their matrix instructions, and their flavour of FP8.
 const AMD_DIFFERENCES: [&str; 5] =
     ["instructions", "magnitudes", "casts_from_f32", "casts_from_e4m3", "casts_from_e5m2"];
+/// The core set under qemu: each kernel with each format and type, and one test of each other operation.
+const UNDER_QEMU: [&str; 9] = [
+    "known_faults",
+    "magnitudes",
+    "formats",
+    "pairs",
+    "activations",
+    "invariance_00",
+    "casts_from_bf16",
+    "dynamic_quantize_0",
+    "reductions_0",
+];
 
 /// A device, and how much it is asked to do.
 #[derive(Clone, Copy)]
@@ -210,21 +222,27 @@ fn element_trials(Subject { device, present, random_cases, thinning, .. }: Subje
 
 fn is_core(target: Target, name: &str) -> bool {
     let (target, test) = (target.to_string(), name.rsplit("::").next().unwrap_or(name));
-    let is_whole = !target.starts_with("gfx") || WHOLE_AMD_MODELS.contains(&&*target);
-    is_whole || AMD_DIFFERENCES.iter().any(|start| test.starts_with(start))
+    let starts: &[&str] = match &*target {
+        "cpu" => &UNDER_QEMU,
+        _ if target.starts_with("gfx") && !WHOLE_AMD_MODELS.contains(&&*target) => &AMD_DIFFERENCES,
+        _ => return true,
+    };
+    starts.iter().any(|start| test.starts_with(start))
 }
 
 fn main() {
     let (arguments, full) = (Arguments::from_args(), std::env::var_os("SKINNYGEMM_TEST_FULL").is_some());
-    let set = Set::chosen(&arguments);
+    let (set, is_under_qemu) = (Set::chosen(&arguments), std::env::var_os("QEMU_CPU").is_some());
     let all = |subject: Subject| {
         let elements = subject.is_main.then(|| element_trials(subject)).into_iter().flatten();
         let all = trials(subject, full).into_iter().chain(elements).collect();
-        match subject.device {
-            Device::HostModel(target) => set.select(all, target, |name| is_core(target, name)),
-            Device::Cpu if std::env::var_os("QEMU_CPU").is_some() => set.select(all, "cpu".parse().unwrap(), |_| true),
-            _ => all,
-        }
+        let target = match subject.device {
+            Device::HostModel(target) => target,
+            Device::Cpu if is_under_qemu => "cpu".parse().unwrap(),
+            _ => return all,
+        };
+        set.select(all, target, |name| is_core(target, name))
     };
-    libtest_mimic::run(&arguments, subjects(full).into_iter().flat_map(all).collect()).exit();
+    let subjects = subjects(full).into_iter().filter(|subject| !is_under_qemu || subject.device == Device::Cpu);
+    libtest_mimic::run(&arguments, subjects.flat_map(all).collect()).exit();
 }

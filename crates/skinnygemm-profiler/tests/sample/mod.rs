@@ -40,9 +40,11 @@ impl Set {
         let place_of_target = Target::all().iter().position(|&it| it == target).unwrap_or(0);
         let first = (rotation % ONE_IN + 5 * place_of_target) % ONE_IN;
         let mark = |(place, trial): (usize, Trial)| {
+            let is_sampled = place % ONE_IN == first;
             let runs = match self {
-                Set::Sample => place % ONE_IN == first,
-                Set::Core => is_core(trial.name()),
+                Set::Sample => is_sampled,
+                // For the GPUs, the sample has run before.
+                Set::Core => is_core(trial.name()) || (is_sampled && target.to_string() == "cpu"),
                 Set::All => true,
             };
             if runs { trial } else { trial.with_ignored_flag(true) }

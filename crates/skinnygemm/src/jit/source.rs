@@ -20,6 +20,7 @@ pub(crate) const HEADERS: &[(&str, &str)] = embed![
     "arch/host_fibers.h",
     "arch/host_numbers.h",
     "arch/host_nvidia.h",
+    "arch/host_scheduler.h",
     "arch/host_tiles.h",
     "arch/nvidia.h",
     "arch/nvidia_feeding.h",
@@ -137,7 +138,7 @@ impl Source {
     pub fn text(&self) -> String {
         let Self { header, function, args, constants, resident_blocks, .. } = self;
         format!(
-            "#define SG_NAME {}\n#include \"{header}\"\n\nstruct Config {{\n{constants}}};\n\n\
+            "#include \"{header}\"\n#define SG_NAME {}\n\nstruct Config {{\n{constants}}};\n\n\
              SG_ENTRY(sg::{function}<Config>, sg::{args}, {}, {resident_blocks})\n",
             self.entry(),
             self.threads()

@@ -1,6 +1,7 @@
 //! Builds a kernel for the host model with the system's C++ compiler.
 //!
-//! A test run builds thousands of kernels from a few headers, so each header is precompiled once for each target.
+//! A test run builds thousands of kernels from a few headers, so each header is precompiled once for each target, and so
+//! is the scheduler that all of them have.
 
 use std::collections::BTreeMap;
 use std::path::Path;
@@ -15,12 +16,13 @@ use crate::target::Isa;
 
 /// Compiling a kernel takes far longer than running it, so these spare the compiler what they can.
 /// Fortified `longjmp` refuses to change stacks, and so does a shadow stack.
-const FLAGS: [&str; 11] = [
+const FLAGS: [&str; 12] = [
     "-std=c++17",
     "-Og",
     "-fno-exceptions",
     "-fno-asynchronous-unwind-tables",
     "-pipe",
+    "-Werror=invalid-pch",
     "-fPIC",
     "-fvisibility=hidden",
     "-fno-strict-aliasing",
@@ -32,7 +34,7 @@ const FLAGS: [&str; 11] = [
 /// A header, and the flags that it was precompiled with.
 type Precompiled = (&'static str, Vec<String>);
 
-/// Each folder has all the headers, and the precompiled form of one.
+/// Each folder has all the headers, the precompiled form of one, and `scheduler.o`.
 static FOLDERS: Mutex<BTreeMap<Precompiled, Arc<TempDir>>> = Mutex::new(BTreeMap::new());
 
 pub(super) fn flags(isa: Option<Isa>) -> Vec<String> {
@@ -66,6 +68,8 @@ fn folder_for(header: &'static str, flags: &[String]) -> io::Result<Arc<TempDir>
     }
     // The compiler writes NAME.gch beside the header, and later takes that in its place.
     run_compiler(folder.path(), flags, |it| it.args(["-x", "c++-header"]).arg(folder.path().join(header)))?;
+    let scheduler = ["-O2", "-c", "-x", "c++", "arch/host_scheduler.h", "-o", "scheduler.o"];
+    run_compiler(folder.path(), flags, |it| it.args(scheduler).current_dir(&folder))?;
     Ok(folders.entry(key).or_insert(Arc::new(folder)).clone())
 }
 
@@ -74,6 +78,8 @@ pub(super) fn compile(source: &Source, flags: &[String]) -> io::Result<Vec<u8>> 
     let (headers, work) = (folder_for(source.header(), flags)?, tempfile::tempdir()?);
     fs::write(work.path().join("stub.cpp"), source.text())?;
     let files = ["-nostdlib", "-shared", "stub.cpp", "-o", "stub.so", "-lm", "-lgcc"];
-    run_compiler(headers.path(), flags, |it| it.args(files).current_dir(&work))?;
+    run_compiler(headers.path(), flags, |it| {
+        it.arg(headers.path().join("scheduler.o")).args(files).current_dir(&work)
+    })?;
     fs::read(work.path().join("stub.so"))
 }
