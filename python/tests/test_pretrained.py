@@ -145,8 +145,11 @@ GLM = SIZES | {"num_key_value_heads": 1, "n_routed_experts": 4, "num_experts_per
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
 @pytest.mark.parametrize(
     ("auto", "kind", "sizes"),
-    [("AutoModelForSeq2SeqLM", "t5", T5), ("AutoModelForCausalLM", "glm4_moe", GLM)]
-    + [("AutoModelForCausalLM", "gpt_oss", MODELS["gpt_oss"])],
+    [
+        ("AutoModelForSeq2SeqLM", "t5", T5),
+        ("AutoModelForCausalLM", "glm4_moe", GLM),
+        ("AutoModelForCausalLM", "gpt_oss", MODELS["gpt_oss"]),
+    ],
 )
 def test_tensors_keep_the_types_that_transformers_keeps(tmp_path, auto, kind, sizes, dtype):
     auto = getattr(transformers, auto)

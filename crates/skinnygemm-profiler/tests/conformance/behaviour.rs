@@ -218,6 +218,7 @@ fn sums_do_not_overflow_before_their_scale(device: Device) -> Result<()> {
     let (n, k, large) = (16, 256, 2f32.powi(126));
     let mut cases =
         vec![("int4-sf32", 7.0, -100), ("int8-sf32", 127.0, -100), ("fp8-sf32", 448.0, -100), ("mxfp4", 6.0, -100)];
+    cases.push(("nvfp4", 6.0, -100));
     let is_nvidia = device.target()?.to_string().starts_with("sm_");
     cases.extend(is_nvidia.then_some([("int4-sf32", 7.0, -12), ("int8-g128-sbf16", 127.0, -16)]).into_iter().flatten());
     cases.extend(
@@ -227,7 +228,9 @@ fn sums_do_not_overflow_before_their_scale(device: Device) -> Result<()> {
         let value = code * 2f32.powi(power);
         let weight = Weight::quantize(View::new(&vec![value; n * k], &[n, k])?, format.parse()?)?;
         let (value, weight) = (weight.dequantize()?[0], weight.to_device(device)?);
-        for (m, dtype, invariant) in [(1, BF16, false), (3, F32, false), (24, BF16, true)] {
+        for (m, dtype, invariant) in
+            [(1, BF16, false), (3, F32, false), (24, BF16, true), (24, BF16, false), (24, F32, false)]
+        {
             let rows: Vec<_> = (0..m).map(|token| if token % 2 == 0 { large } else { 1.0 }).collect();
             let x = tensor(&Vec::from_iter(rows.iter().flat_map(|&it| vec![it; k])), dtype, &[m, k], device)?;
             let call = Linear::input(&x).weight(&weight).out_dtype(F32).batch_invariant(invariant);

@@ -65,6 +65,9 @@ SG_DEVICE u32 to_pair(Type type, float low, float high) {
   return type == Type::f16 ? to_halves<Type::f16>(low, high) : to_halves<Type::bf16>(low, high);
 }
 
+// A kernel may multiply a row's weights by this, so that their sum does not overflow before a tiny `weight_scale`.
+SG_DEVICE float shrink_for(float weight_scale) { return magnitude_of(weight_scale) < 0x1p-30f ? 0x1p-30f : 1.0f; }
+
 // The sums of some consecutive outputs: those of the gate, and then those of the rows that it multiplies.
 template <class C, u32 kCount>
 using Run = float[kParts<C>][kCount];
@@ -100,6 +103,15 @@ class Epilogue {
         bias[part][i] = -0.0f;
       }
       if constexpr (kSharedBias) add_bias(0, part, bias[part]);
+    }
+  }
+
+  // For sums that were made with `shrink_for`.
+  SG_DEVICE void undo_shrinking() {
+    SG_UNROLL
+    for (u32 j = 0; j < kParts<C> * kCount; j++) {
+      float& scale = weight_scales[j / kCount][j % kCount];
+      if (shrink_for(scale) < 1) scale *= 0x1p30f;
     }
   }
 

@@ -18,7 +18,13 @@ SG_DEVICE void multiply_strip(const LinearArgs& args, u32 strip, u32 first_token
   }
 
   for (u32 first = warp * kPatchColumns; first < args.k; first += C::kWarps * kPatchColumns) {
-    const Patch patch = read_weight<C>(args, strip, first, lane);
+    Patch patch = read_weight<C>(args, strip, first, lane);
+    SG_UNROLL
+    for (u32 upper = 0; C::kShrinks && upper < 2; upper++) {
+      const u32 row = min(strip * kStripRows + lane / 4 + upper * 8, args.n - 1);
+      const float shrink = shrink_for(args.weight_scale.at(args.weight_scale.values.data, row));
+      for (float& value : patch.value[upper]) value *= shrink;
+    }
     SG_UNROLL
     for (u32 i = 0; i < kPatchValues; i++) {
       const u32 column = first + patch_column(lane, i);
@@ -33,7 +39,8 @@ SG_DEVICE void multiply_strip(const LinearArgs& args, u32 strip, u32 first_token
   }
 }
 
-// C supplies the weight's format, the epilogue's constants, kX, kXGroup, kWarps and kTokens.
+// C supplies the weight's format, the epilogue's constants, kX, kXGroup, kWarps, kTokens, and kShrinks for a tiny
+// global scale.
 template <class C>
 SG_DEVICE void generic(const LinearArgs& args) {
   const u32 thread = thread_index(), quad = thread % kLanes / 4, token = thread / kStripRows;
@@ -64,8 +71,10 @@ SG_DEVICE void generic(const LinearArgs& args) {
         sync_block();
       }
     }
-    if (token < C::kTokens && first_token + token < args.m)
-      finish<C>(args, first_token + token, first_output + thread % kStripRows, totals);
+    if (token >= C::kTokens || first_token + token >= args.m) continue;
+    Epilogue<C, 1, false> epilogue(args, first_output + thread % kStripRows);
+    if constexpr (C::kShrinks) epilogue.undo_shrinking();
+    epilogue.finish(first_token + token, totals);
   }
 }
 

@@ -47,6 +47,7 @@ impl Kernel for Generic {
         let source = Source::new("linear/generic.h", "generic", "LinearArgs", WARPS);
         let source = with_x_group(with_epilogue(source, problem), problem.x_group);
         let source = with_format(source, &problem.weight).dtype("kX", problem.x.dtype).number("kTokens", tokens);
+        let source = source.flag("kShrinks", super::has_tiny_global_scale(problem));
         let blocks = (problem.outputs().div_ceil(STRIP_ROWS) * passes).min(MOST_BLOCKS);
         let grid = Grid::new([blocks, 1], WARPS * 4 * tokens * STRIP_ROWS as u32 * 4);
         let at_once = target.multiprocessors() as usize * if tokens == 1 { 2 } else { 1 };

@@ -60,6 +60,20 @@ fn require_contiguous_weight(problem: &Problem) -> Result<(), String> {
     }
 }
 
+/// A sum could overflow before such a scale. Only the generic kernel makes room for it.
+fn has_tiny_global_scale(problem: &Problem) -> bool {
+    let WeightClass::Quantized { format, magnitudes } = problem.weight else { return false };
+    format.has_global_scale() && magnitudes.are_tiny && matches!(problem.x.dtype, DType::BF16 | DType::F32)
+}
+
+fn require_ordinary_global_scale(problem: &Problem) -> Result<(), String> {
+    if has_tiny_global_scale(problem) {
+        Err("a sum could overflow before the weight's tiny global scale".into())
+    } else {
+        Ok(())
+    }
+}
+
 /// The weight, unless it is a `Weight`.
 fn borrowed(problem: &Problem) -> Option<&MatrixClass> {
     if let WeightClass::Dense { matrix, owned: false } = &problem.weight { Some(matrix) } else { None }

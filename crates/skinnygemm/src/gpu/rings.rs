@@ -47,7 +47,7 @@ impl Ring {
                 return Err("a scale is too close to the largest f32".into());
             }
             WeightClass::Quantized { magnitudes, .. } if magnitudes.are_tiny && problem.x.dtype == DType::BF16 => {
-                return Err("every scale is below 2⁻³⁰, and a sum could overflow before it".into());
+                return Err("a sum could overflow before the weight's tiny scales".into());
             }
             WeightClass::Quantized { format, .. } => {
                 check_groups("the weight's", format.group_size())?;

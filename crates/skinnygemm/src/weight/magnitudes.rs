@@ -12,9 +12,11 @@ pub(crate) struct Magnitudes {
     pub leave_headroom: bool,
     /// And by 2⁹ in f16.
     pub leave_f16_headroom: bool,
-    /// Every scale is below 2⁻³⁰. Such a weight is meant for a huge x, whose products with the bare codes may overflow.
+    /// Every scale, or every global scale, is below 2⁻³⁰. Such a weight is meant for a huge x, whose products with the bare codes may overflow.
     pub are_tiny: bool,
 }
+
+const TINY: f32 = 1.0 / (1 << 30) as f32;
 
 // These compare bits, which have the order of the magnitudes, because that vectorizes.
 
@@ -98,7 +100,7 @@ impl Magnitudes {
             fit_bf16: fit(DType::BF16),
             leave_headroom: (largest * 2f32.powi(17)).is_finite(),
             leave_f16_headroom: largest * 512.0 <= half::f16::MAX.into(),
-            are_tiny: largest < 2f32.powi(-30),
+            are_tiny: largest < TINY || (format.has_global_scale() && most(codes.globals.iter().copied()) < TINY),
         }
     }
 }

@@ -44,6 +44,7 @@ impl Kernel for Blas {
         }
         require_products(problem)?;
         require_gate_of_whole_strips(problem)?;
+        super::require_ordinary_global_scale(problem)?;
         if problem.invariant {
             return Err("its order of summation depends on M".into());
         }

@@ -39,7 +39,7 @@ struct Tiling<'a> {
 
 /// Whether a problem is this kernel's and not that of the matrix instructions.
 pub(in crate::gpu) fn multiplies_floats(problem: &Problem, gpu: Gpu) -> bool {
-    gpu.is_amd() && Ring::new(problem, gpu).is_err()
+    gpu.is_amd() && Ring::new(problem, gpu).is_err() && !crate::gpu::has_tiny_global_scale(problem)
 }
 
 pub(super) fn offers(problem: &Problem, gpu: Gpu) -> Result<Vec<Offer>, String> {
