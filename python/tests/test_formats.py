@@ -148,3 +148,11 @@ def test_a_batch_whose_copies_pass_the_scratch_memory_runs_in_pieces(device, for
     bias, residual = torch.randint(9, (leading[0], 1, 8)).float(), torch.randint(9, (leading[1], 8)).float()
     y = sg.linear(x, weight, bias.to(device), residual=residual.to(device), quantize_x=format, out_dtype="f32")
     assert torch.equal(y.cpu(), x.cpu().float() @ codes.float().T + bias + residual)
+
+
+@pytest.mark.parametrize("format", ["mxfp4", "nvfp4", "fp8", "int4", "int8-g32-se8m0", "int4-g32-asym-sbf16"])
+@pytest.mark.parametrize("value", [3e38, -3e38, np.finfo("f4").max, np.finfo("f4").min])
+def test_a_finite_value_stays_finite_at_the_end_of_the_range(format, value):
+    shares = sg.quantize(np.full((1, 32), value, "f4"), format).dequantize() / np.float32(value)
+    # The largest step of any of them is that of e2m1 from 6 to 4.
+    assert 0.66 < shares.min() <= shares.max() < 1.14

@@ -229,3 +229,71 @@ def test_a_file_that_was_replaced_or_deleted_still_gives_what_was_opened(tmp_pat
     edit_tensors(write(tmp_path / "awq", gptq_layer(0)), lambda _: None)
     (tmp_path / "old").unlink()
     assert values(checkpoint) == values(sg.load(FIXTURES / "awq"))
+
+
+SIZES = {
+    "vocab_size": 100,
+    "hidden_size": 64,
+    "num_hidden_layers": 1,
+    "num_attention_heads": 4,
+    "intermediate_size": 96,
+}
+
+
+@pytest.mark.parametrize(
+    ("auto", "kind", "more"),
+    [
+        ("MaskedLM", "bert", {}),
+        ("MaskedLM", "roberta", {}),
+        ("MaskedLM", "albert", {"embedding_size": 32}),
+        ("MaskedLM", "distilbert", {}),
+        ("CausalLM", "mamba", {}),
+        ("CausalLM", "ctrl", {"dff": 96}),
+        ("CausalLM", "gemma2", {}),
+        ("CausalLM", "jetmoe", {"num_key_value_heads": 4, "kv_channels": 16, "num_attention_heads": 8}),
+        ("Seq2SeqLM", "bart", {"decoder_layers": 1, "decoder_ffn_dim": 96, "encoder_ffn_dim": 96}),
+    ],
+)
+def test_the_layers_are_those_of_the_model_with_its_tied_head(tmp_path, auto, kind, more):
+    config = transformers.AutoConfig.for_model(kind, **SIZES | more)
+    model = getattr(transformers, f"AutoModelFor{auto}").from_config(config).requires_grad_(False)
+    for parameter in model.parameters():
+        parameter.normal_()
+    model.save_pretrained(tmp_path)
+    # As transformers 4 writes it.
+    saved = json.loads((tmp_path / "config.json").read_text())
+    assert saved.pop("tie_word_embeddings")
+    (tmp_path / "config.json").write_text(json.dumps(saved))
+
+    checkpoint = sg.load(tmp_path)
+    names = [name for name in checkpoint if "put_linear." not in name]
+    found = [(checkpoint[name].dequantize().tolist(), checkpoint.bias(name)) for name in names]
+    layers = [(it.weight.tolist(), it.bias) for it in model.modules() if isinstance(it, torch.nn.Linear)]
+    assert "lm_head" in checkpoint and listed(found) == listed(layers)
+
+
+def listed(layers):
+    return sorted((weight, [] if bias is None else bias.tolist()) for weight, bias in layers)
+
+
+@pytest.mark.parametrize(("override", "is_read"), [({}, False), ({"bits": 4}, False), ({"desc_act": False}, True)])
+def test_act_order_needs_its_index_unless_an_override_turns_it_off(tmp_path, override, is_read):
+    write(tmp_path, gptq_layer(0x77777777, 256, groups=2), gptq_settings(desc_act=True, dynamic={"+:a": override}))
+    if is_read:
+        assert values(sg.load(tmp_path)) == {"a": [[0] * 256] * 8}
+    else:
+        refused(tmp_path, "g_idx is missing")
+
+
+@pytest.mark.parametrize(("packing", "zero"), [("auto_round:exllamav2", 7), ("auto_round:gptq:exllamav2", 8)])
+def test_the_older_names_of_auto_rounds_layouts(packing, zero):
+    settings = gptq_settings(quant_method="intel/auto-round", backend=packing)
+    checkpoint = sg.from_tensors(gptq_layer(0x77777777), {"llm_config": {"quantization_config": settings}})
+    assert values(checkpoint) == {"a": [[8 - zero] * 128] * 8}
+
+
+def test_blocks_of_fp8_in_a_mixture_from_modelopt():
+    layer = {"a.weight": torch.ones(130, 2).to(torch.float8_e4m3fn), "a.weight_scale_inv": torch.tensor([[2.0], [3]])}
+    own = {"a": {"quant_algo": "FP8_BLOCK_SCALES", "group_size": 128}}
+    checkpoint = sg.from_tensors(layer, {"quantization": {"quant_algo": "MIXED_PRECISION", "quantized_layers": own}})
+    assert values(checkpoint) == {"a": [[2, 2]] * 128 + [[3, 3]] * 2}

@@ -2,6 +2,7 @@
 
 import importlib.metadata
 import json
+import os
 import signal
 import subprocess
 import sys
@@ -41,6 +42,14 @@ def test_the_command_stops_at_an_interrupt(tmp_path):
         process.send_signal(signal.SIGINT)
         assert b"8192" not in process.stdout.read()
         assert process.wait() == -signal.SIGINT
+
+
+def test_the_threads_of_busy_processes_load_nvrtc_from_its_wheel(tmp_path, monkeypatch):
+    monkeypatch.delenv("SKINNYGEMM_CUDA_LIBS", raising=False)
+    command = [sys.executable, "-m", "skinnygemm", "compile", "--n=64", "--k=128", "--m=1,16,64", "--target=sm_90a"]
+    caches = [os.environ | {"SKINNYGEMM_CACHE_DIR": str(tmp_path / str(i))} for i in range(6)]
+    processes = [subprocess.Popen(command, env=cache) for cache in caches]
+    assert [process.wait() for process in processes] == [0] * 6
 
 
 def test_the_wheel_has_its_stubs_extras_and_licence():

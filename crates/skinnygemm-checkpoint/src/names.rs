@@ -3,9 +3,33 @@
 use std::cmp::Ordering;
 
 /// The last parts of the names of tables that are looked up, not multiplied, beside those that say "embed" or "embd".
-const TABLES: [&str; 6] = ["wte", "wpe", "shared", "relative_attention_bias", "token_types", "attn_rel_b"];
+const TABLES: [&str; 10] = [
+    "wte",
+    "wpe",
+    "shared",
+    "relative_attention_bias",
+    "token_types",
+    "attn_rel_b",
+    "emb",
+    "tok_emb",
+    "pos_emb",
+    "final_logits_bias",
+];
+/// With one of these, a name that says "embed" is that of a layer which makes or changes embeddings.
+const ACTIONS: [&str; 4] = ["embed_out", "proj", "mapping", "transform"];
 /// The last parts of the names of the tables that can double as the output layer.
-const TOKEN_TABLES: [&str; 5] = ["embed_tokens", "wte", "word_embeddings", "tok_embeddings", "shared"];
+const TOKEN_TABLES: [&str; 8] = [
+    "embed_tokens",
+    "wte",
+    "word_embeddings",
+    "tok_embeddings",
+    "shared",
+    "embeddings",
+    "tokens_embed",
+    "word_embedding",
+];
+/// CTRL's table of tokens.
+const CTRL_TABLE: &str = "transformer.w";
 
 pub(crate) fn last_part(name: &str) -> &str {
     name.rsplit('.').next().unwrap_or(name)
@@ -18,11 +42,14 @@ pub(crate) fn layer_of(tensor: &str) -> Option<&str> {
 
 pub(crate) fn is_table(layer: &str) -> bool {
     let part = last_part(layer);
-    TABLES.contains(&part) || part.ends_with("embd") || (part.contains("embed") && part != "embed_out")
+    TABLES.contains(&part)
+        || part.ends_with("embd")
+        || layer == CTRL_TABLE
+        || (part.contains("embed") && !ACTIONS.iter().any(|word| part.contains(word)))
 }
 
 pub(crate) fn is_token_table(layer: &str) -> bool {
-    TOKEN_TABLES.contains(&last_part(layer))
+    TOKEN_TABLES.contains(&last_part(layer)) || layer == CTRL_TABLE
 }
 
 /// The order that puts `layers.2` before `layers.10`.

@@ -2,6 +2,7 @@
 
 use super::orientation::Orientation;
 use super::parts::{Parts, Tensors};
+use super::tied_head;
 use crate::error::Result;
 use crate::json::Object;
 use crate::layer::{Layer, check_room};
@@ -36,10 +37,7 @@ pub(super) fn add_layers(
     layers: &mut Vec<Layer>,
 ) -> Result<()> {
     let orientation = Orientation::new(tensors, config);
-    // Transformers ties by default, and then does not store the output layer.
-    let has_head = tensors.keys().any(|name| name.split('.').any(|part| part == "lm_head"));
-    let tied = config.map(|config| config.flag("tie_word_embeddings")).transpose()?.flatten();
-    let mut lacks_head = !has_head && tied.unwrap_or(orientation.has_conv1d);
+    let mut lacks_head = tied_head::is_implied(tensors, config, orientation.has_conv1d)?;
 
     for &tensor in plain.iter().filter(|tensor| tensor.is_one_of(&FLOATS) && tensor.len() > 0) {
         if is_stack(tensor) {
@@ -52,16 +50,15 @@ pub(super) fn add_layers(
         }
         let (Some(name), &[rows, columns]) = (layer_name(&tensor.name), &tensor.shape[..]) else { continue };
         check_room(tensor, layers.len(), 1)?;
-        if is_token_table(name) && std::mem::take(&mut lacks_head) {
-            layers.push(Layer::dense("lm_head", tensor.clone(), false)?);
-        } else if !is_table(name) {
-            let bias = tensor.name.strip_suffix("weight").and_then(|start| tensors.get(&*format!("{start}bias")));
-            let bias = bias.or_else(|| tensors.get(&*format!("{name}.bias")));
-            // A matrix with a bias of another shape is that of a norm.
-            if bias.is_none_or(|bias| bias.shape != tensor.shape || rows == 1 && columns == 1) {
-                let layer = Layer::dense(name, tensor.clone(), orientation.is_transposed(name, tensor)?)?;
-                layers.push(layer.with_bias(bias.cloned())?);
-            }
+        let bias = tensor.name.strip_suffix("weight").and_then(|start| tensors.get(&*format!("{start}bias")));
+        let bias = bias.or_else(|| tensors.get(&*format!("{name}.bias")));
+        // A matrix with a bias of its own shape is that of a norm, and a table has no bias.
+        let is_layer = bias.map_or(!is_table(name), |bias| bias.shape != tensor.shape || rows == 1 && columns == 1);
+        if is_token_table(name) && bias.is_none() && std::mem::take(&mut lacks_head) {
+            layers.push(tied_head::layer(tensors, tensor)?);
+        } else if is_layer {
+            let layer = Layer::dense(name, tensor.clone(), orientation.is_transposed(name, tensor)?)?;
+            layers.push(layer.with_bias(bias.cloned())?);
         }
     }
     Ok(())

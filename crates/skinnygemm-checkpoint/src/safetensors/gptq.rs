@@ -113,7 +113,11 @@ impl Options {
         let in_meta = keys.object("meta").map(|meta| meta.flag("static_groups")).transpose()?.flatten();
         let is_shuffled = keys.flag("desc_act")? == Some(true) && keys.flag("static_groups")?.or(in_meta) != Some(true);
         // An override may turn it off for a module.
-        let needs_index = is_shuffled && method != Method::Awq && keys.object("dynamic").is_none();
+        let overrides = keys.object("dynamic").map(|it| it.objects()).unwrap_or_default();
+        let is_in_order = |it: &Object| {
+            matches!((it.flag("desc_act"), it.flag("static_groups")), (Ok(Some(false)), _) | (_, Ok(Some(true))))
+        };
+        let needs_index = is_shuffled && method != Method::Awq && !overrides.iter().any(is_in_order);
         // Only Quark says how it packed. Without zero points its codes are signed, and those of other writers are not.
         let by_quark =
             keys.word("pack_method").or_else(|| Some(keys.object("export")?.word("pack_method").unwrap_or_default()));

@@ -77,13 +77,13 @@ const KEYS: [(Meaning, &str); 17] = [
         "damp_percent damp_auto_increment true_sequential act_group_aware mse gptaq foem fallback failsafe hessian \
          smooth smoother preprocessors v2 v2_alpha moe weight_only mock_quantization observer observer_kwargs amp iters \
          lr minmax_lr enable_minmax_tuning enable_norm_bias_tuning enable_quanted_input enable_full_range \
-         use_quant_input gradient_accumulate_steps model_free",
+         use_quant_input gradient_accumulate_steps model_free enable_alg_ext",
     ),
     // On which data.
     (
         Harmless,
-        "dataset tokenizer nsamples seqlen model_seqlen batch_size train_bs pad_token_id cache_block_outputs \
-         module_name_preceding_first_block",
+        "dataset tokenizer nsamples n_samples n_blocks seqlen model_seqlen batch_size train_bs pad_token_id \
+         cache_block_outputs module_name_preceding_first_block",
     ),
     // On which machine.
     (
@@ -96,10 +96,10 @@ const KEYS: [(Meaning, &str); 17] = [
     (
         Harmless,
         "use_cuda_fp16 use_exllama disable_exllama exllama_config max_input_length do_fuse fuse_max_seq_len \
-         modules_to_fuse run_compressed dequantize use_optimized_inference fuse batch_invariant",
+         modules_to_fuse run_compressed dequantize use_optimized_inference fuse batch_invariant packed_modules_mapping",
     ),
     // Bookkeeping.
-    (Harmless, "producer model_name_or_path model_file_base_name global_compression_ratio"),
+    (Harmless, "producer quant_library model_name_or_path model_file_base_name global_compression_ratio"),
 ];
 
 static MEANINGS: LazyLock<HashMap<&str, Meaning>> = LazyLock::new(|| {

@@ -11,6 +11,7 @@ mod orientation;
 mod parts;
 mod saved;
 mod settings;
+mod tied_head;
 
 use std::collections::{BTreeMap, HashMap};
 use std::path::Path;

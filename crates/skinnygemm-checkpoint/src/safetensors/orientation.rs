@@ -87,7 +87,10 @@ impl<'a> Orientation<'a> {
             Some((rows == hidden) == INPUT_STACKS.contains(&part))
         };
         let by_sizes = || agreed(INPUT_STACKS.into_iter().chain(OUTPUT_STACKS).filter_map(by_hidden_size));
-        let (known, [_, rows, columns]) = (by_pair_of_stacks(self.tensors, owner).or_else(by_sizes), tensor.sizes()?);
+        // Granite's and JetMoE's, which have one class for both.
+        let by_name = || ["input_linear", "output_linear"].contains(&last_part(stem)).then_some(false);
+        let (known, [_, rows, columns]) =
+            (by_pair_of_stacks(self.tensors, owner).or_else(by_sizes).or_else(by_name), tensor.sizes()?);
         require!(
             tensor,
             known.is_some() || rows != columns || rows == 1,

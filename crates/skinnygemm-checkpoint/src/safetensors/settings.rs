@@ -26,8 +26,9 @@ const COMPRESSED_FORMATS: [&str; 9] = [
     "mixed-precision",
     "dense",
 ];
-const MODELOPT_ALGORITHMS: [&str; 8] = [
+const MODELOPT_ALGORITHMS: [&str; 9] = [
     "fp8",
+    "fp8_block_scales",
     "fp8_per_channel_per_token",
     "fp8_pb_wo",
     "mxfp8",
@@ -68,7 +69,8 @@ fn merged(
     has_codes: bool,
 ) -> Result<Option<Object>> {
     let within = |config: &Object| config.object("quantization_config").or_else(|| config.object("compression_config"));
-    let mut all = config.and_then(|config| within(config).or_else(|| within(&config.object("text_config")?)));
+    let nested = |config: &Object| ["text_config", "llm_config"].iter().find_map(|key| within(&config.object(key)?));
+    let mut all = config.and_then(|config| within(config).or_else(|| nested(config)));
     for name in SIDE_FILES.into_iter().filter(|_| has_codes) {
         let Some(side) = side_file(name)? else { continue };
         let side = side.object("quantization").or_else(|| within(&side)).unwrap_or(side);
@@ -151,8 +153,11 @@ fn check_transforms(keys: &Object) -> Result<(), String> {
 
 /// Whether AutoRound's codes are those of AWQ, or else of which version of GPTQ.
 fn auto_round(keys: &Object) -> Result<Method, String> {
-    let v1 = ["auto_round:auto_gptq", "auto_round:gptq", "auto"];
-    let (v2, awq) = (["auto_round", "auto_round:gptqmodel"], ["auto_round:auto_awq", "auto_round:awq"]);
+    let v1 = ["auto_round:auto_gptq", "auto_round:gptq", "auto_round:gptq:exllamav2", "gptq:exllamav2", "auto"];
+    let (v2, awq) = (
+        ["auto_round", "auto_round:gptqmodel", "auto_round:exllamav2", "auto_round:tritonv2"],
+        ["auto_round:auto_awq", "auto_round:awq"],
+    );
     let found = layout(keys, &["packing_format", "backend"], &[&v1[..], &v2, &awq].concat())?;
     Ok(if awq.contains(&found) { Method::Awq } else { Method::Gptq { is_v1: v1.contains(&found) } })
 }

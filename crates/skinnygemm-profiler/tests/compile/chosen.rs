@@ -4,7 +4,7 @@ use std::collections::HashSet;
 
 use skinnygemm::DType::{self, *};
 use skinnygemm::internal::{self, Planner, Signature, Source};
-use skinnygemm::{Activation, Convert, Device, DynamicQuantize, Linear, Plan, Reduce, Target, Tensor, Weight};
+use skinnygemm::{Activation, Convert, Device, DynamicQuantize, Linear, Plan, Reduce, Target, Tensor, View, Weight};
 use skinnygemm_profiler::bench::LAYER_SHAPES;
 
 /// Beside the benchmark's layers: small models, an output head, a router, and a K that leaves rows unaligned.
@@ -88,5 +88,12 @@ pub fn others(target: Target) -> skinnygemm::Result<HashSet<Source>> {
             (tensor(dtype, &[8192, 4096])?, [Reduce::sum, Reduce::absmax, Reduce::mean, Reduce::min][i % 4]);
         plans.extend([start(x.view()).axes(&[0]).explain(target)?, start(x.view()).axes(&[1]).explain(target)?]);
     }
+    // These make room for sums that could overflow.
+    for dtype in [BF16, F32, F64] {
+        let x = tensor(dtype, &[8192, 4096])?;
+        plans.extend([Reduce::mean(&x).axes(&[0]).explain(target)?, Reduce::mean(&x).explain(target)?]);
+    }
+    let tiny = Weight::quantize(View::new(&[1e-30f32; 256], &[16, 16])?, "nvfp4".parse()?)?;
+    plans.push(Linear::input(&tensor(BF16, &[4, 16])?).weight(&tiny).explain(target)?);
     Ok(plans.iter().flat_map(internal::sources).cloned().collect())
 }

@@ -13,7 +13,7 @@ use skinnygemm_profiler::data::{normal_values, tensor, values};
 
 /// Each with whether it needs gigabytes.
 #[allow(clippy::type_complexity, reason = "a table")]
-pub const TESTS: [(&str, fn(Device) -> Result<()>, bool); 14] = [
+pub const TESTS: [(&str, fn(Device) -> Result<()>, bool); 15] = [
     ("results_repeat", results_repeat, false),
     ("two_streams_share_a_weight", two_streams_share_a_weight, false),
     ("a_padded_weight_keeps_its_kernel", a_padded_weight_keeps_its_kernel, false),
@@ -25,6 +25,7 @@ pub const TESTS: [(&str, fn(Device) -> Result<()>, bool); 14] = [
     ("short_sums_end_after_128_terms", short_sums_end_after_128_terms, false),
     ("magnitudes_of_x_do_not_overflow_before_the_scale", sums_do_not_overflow_before_their_scale, false),
     ("a_mean_outlives_its_sum", a_mean_outlives_its_sum, false),
+    ("a_mean_of_doubles_outlives_its_sum", a_mean_of_doubles_outlives_its_sum, false),
     ("a_dynamic_scale_saturates", a_dynamic_scale_saturates, false),
     ("outputs_past_32_bits", outputs_past_32_bits, true),
     ("operands_past_32_bits", operands_past_32_bits, true),
@@ -265,6 +266,19 @@ fn a_mean_outlives_its_sum(device: Device) -> Result<()> {
                     "{candidate}"
                 );
             }
+        }
+    }
+    Ok(())
+}
+
+fn a_mean_of_doubles_outlives_its_sum(device: Device) -> Result<()> {
+    let expected = [1.5 * 2f64.powi(1023), 3.0, f64::NEG_INFINITY];
+    for rows in [100, 20_000] {
+        let x = Tensor::from_slice(&expected.repeat(rows), &[rows, 3], device)?;
+        let call = Reduce::mean(&x).axes(&[0]);
+        let candidates = call.explain(None)?.candidates;
+        for candidate in candidates.iter().step_by(candidates.len().div_ceil(repeats(device, 40))) {
+            assert_eq!(call.clone().kernel(candidate).run()?.to_vec::<f64>()?, expected, "{candidate}");
         }
     }
     Ok(())

@@ -9,7 +9,8 @@ namespace sg {
 enum : u32 { kSum, kMax, kMin, kAbsMax };
 enum : u32 { kNothing, kMean, kScale, kPartial };
 
-SG_DEVICE bool is_finite(float value) { return value - value == 0; }
+template <class Float>
+SG_DEVICE bool is_finite(Float value) { return value - value == 0; }
 
 template <class C>
 struct Folder {
@@ -51,11 +52,10 @@ struct Folder {
     else return value < 0 ? -value : value;
   }
 
-  // `total` is a Total, or for a mean a double.
-  template <class Sum>
-  static SG_DEVICE auto finished(Sum total, u64 count, float largest_code) {
+  static SG_DEVICE auto finished(Total total, u64 count, double divisor, float largest_code) {
     constexpr bool kSaturate = true;
-    if constexpr (C::kFinish == kPartial) return Either<C::kOut == Type::f64, double, Total>(total);
+    if constexpr (C::kFinish == kPartial && C::kMayOverflow) return double(total) / divisor;
+    else if constexpr (C::kFinish == kPartial) return total;
     else if constexpr (C::kFinish == kScale) {
       constexpr float kLargest = C::kOut == Type::f16      ? 65504
                                  : C::kOut == Type::bf16   ? 0x1.fep127f
@@ -67,7 +67,7 @@ struct Folder {
       const u32 nearest = from_float<C::kOut, !kSaturate>(C::kOut == Type::e8m0 ? greatest(scale, 0x1p-127f) : scale);
       return Word<size_of(C::kOut)>(nearest + (to_float<C::kOut>(nearest) < scale));
     } else if constexpr (is_float(C::kOut)) {
-      if constexpr (C::kFinish == kMean) return from_value<C::kOut, kSaturate>(double(total) / double(count));
+      if constexpr (C::kFinish == kMean) return from_value<C::kOut, kSaturate>(double(total) / divisor);
       else return from_value<C::kOut, kSaturate>(total);
     } else {
       if (C::kFinish == kMean && count > 0) total /= i128(count);

@@ -18,6 +18,8 @@ struct ReduceArgs {
   i64 segment_stride;
   // The values of an output, over all segments.
   u64 count;
+  // What a pass of a mean of floats divides its total by.
+  double divisor;
   float largest_code;
   // A power of two: the threads of a block that share an item of outputs.
   u32 slices;
@@ -28,8 +30,12 @@ struct ReduceArgs {
 // The items that the lower level of a thread's sum takes.
 constexpr u32 kItemsPerLevel = 16;
 
-template <class C>
-SG_DEVICE void reduce(const ReduceArgs& args) {
+// No sum of up to 2^40 values overflows once they are multiplied by this.
+constexpr float kShrink = 0x1p-41f;
+
+// Bit o of `wanted` says whether the thread is to write its output o. It returns such bits for totals that are not finite.
+template <class C, bool kShrinks>
+SG_DEVICE u32 reduce_block(const ReduceArgs& args, u32 wanted) {
   using F = Folder<C>;
   using Total = typename F::Total;
   constexpr u32 kThreads = C::kWarps * kLanes, kOutputs = C::kAcross ? C::kWidth : 1;
@@ -43,84 +49,85 @@ SG_DEVICE void reduce(const ReduceArgs& args) {
                                                                     : start + args.segment_items;
   i64 at[2] = {};
   if (is_live) args.kept.advance(item, at);
-  release_dependents();
-  await_producer();
+  if constexpr (!kShrinks) release_dependents(), await_producer();
 
-  Total totals[kOutputs], excess[kOutputs];
-  // Leaves the totals with the threads of the first slice.
-  const auto add_up = [&](auto prepare) {
+  Total totals[kOutputs], excess[kOutputs] = {};
+  SG_UNROLL
+  for (u32 o = 0; o < kOutputs; o++) totals[o] = F::identity();
+  for (u64 next = start + slice; next < end;) {
+    Total level[kOutputs];
     SG_UNROLL
-    for (u32 o = 0; o < kOutputs; o++) totals[o] = F::identity(), excess[o] = 0;
-    for (u64 next = start + slice; next < end;) {
-      Total level[kOutputs];
+    for (u32 o = 0; o < kOutputs; o++) level[o] = F::identity();
+    SG_NO_UNROLL
+    for (u32 batch = 0; batch < kItemsPerLevel / C::kUnroll && next < end; batch++, next += C::kUnroll * args.slices) {
+      Elements<size_of(C::kIn), C::kWidth> items[C::kUnroll];
       SG_UNROLL
-      for (u32 o = 0; o < kOutputs; o++) level[o] = F::identity();
-      SG_NO_UNROLL
-      for (u32 batch = 0; batch < kItemsPerLevel / C::kUnroll && next < end; batch++, next += C::kUnroll * args.slices) {
-        Elements<size_of(C::kIn), C::kWidth> items[C::kUnroll];
-        SG_UNROLL
-        for (u32 u = 0; u < C::kUnroll; u++) {
-          const u64 index = next + u * args.slices;
-          i64 offset[1] = {at[0]};
-          if constexpr (C::kOneAxis) offset[0] += index * args.reduced.axes[0].strides[0];
-          else args.reduced.advance(index, offset);
-          if (index < end) items[u].load_from(args.x + offset[0]);
-        }
-        SG_UNROLL
-        for (u32 u = 0; u < C::kUnroll; u++) {
-          if (next + u * args.slices >= end) break;
-          Total values[C::kWidth];
-          SG_UNROLL
-          for (u32 i = 0; i < C::kWidth; i++) values[i] = prepare(F::value(items[u], i));
-          SG_UNROLL
-          for (u32 i = C::kWidth - 1; i >= kOutputs; i--) values[i / 2] = F::fold(values[i / 2], values[i]);
-          SG_UNROLL
-          for (u32 o = 0; o < kOutputs; o++) level[o] = F::fold(level[o], values[o]);
-        }
+      for (u32 u = 0; u < C::kUnroll; u++) {
+        const u64 index = next + u * args.slices;
+        i64 offset[1] = {at[0]};
+        if constexpr (C::kOneAxis) offset[0] += index * args.reduced.axes[0].strides[0];
+        else args.reduced.advance(index, offset);
+        if (index < end) items[u].load_from(args.x + offset[0]);
       }
       SG_UNROLL
-      for (u32 o = 0; o < kOutputs; o++) F::fold_carefully(totals[o], excess[o], level[o]);
+      for (u32 u = 0; u < C::kUnroll; u++) {
+        if (next + u * args.slices >= end) break;
+        Total values[C::kWidth];
+        SG_UNROLL
+        for (u32 i = 0; i < C::kWidth; i++) {
+          values[i] = F::value(items[u], i);
+          if constexpr (kShrinks) values[i] *= kShrink;
+        }
+        SG_UNROLL
+        for (u32 i = C::kWidth - 1; i >= kOutputs; i--) values[i / 2] = F::fold(values[i / 2], values[i]);
+        SG_UNROLL
+        for (u32 o = 0; o < kOutputs; o++) level[o] = F::fold(level[o], values[o]);
+      }
     }
+    SG_UNROLL
+    for (u32 o = 0; o < kOutputs; o++) F::fold_carefully(totals[o], excess[o], level[o]);
+  }
 
-    const auto cell = [](u32 o, u32 thread) -> Total& {
-      return shared<Total>(shared_memory() + (o * kThreads + thread) * sizeof(Total));
-    };
-    for (u32 half = args.slices / 2; half > 0; half /= 2) {
-      SG_UNROLL
-      for (u32 o = 0; o < kOutputs; o++)
-        if (half <= slice && slice < 2 * half) cell(o, thread) = totals[o];
-      sync_block();
-      SG_UNROLL
-      for (u32 o = 0; o < kOutputs; o++)
-        if (slice < half) totals[o] = F::fold(totals[o], cell(o, thread + half * slice_step));
-    }
+  const auto cell = [](u32 o, u32 thread) -> Total& {
+    return shared<Total>(shared_memory() + (o * kThreads + thread) * sizeof(Total));
   };
-  // Bit o of `outputs` says whether to write that one.
-  const auto write = [&](u32 outputs, auto prepare) {
-    u8* out = args.out + at[1] + block_y() * args.segment_stride;
+  for (u32 half = args.slices / 2; half > 0; half /= 2) {
     SG_UNROLL
     for (u32 o = 0; o < kOutputs; o++)
-      if (is_live && slice == 0 && outputs >> o & 1)
-        store(out + o * (args.kept.axes[0].strides[1] / i64(kOutputs)),
-              F::finished(prepare(totals[o]), args.count, args.largest_code));
-  };
-  const auto as_it_is = [](Total value) { return value; };
-  add_up(as_it_is);
-  write(~0u, as_it_is);
-
-  // A mean can be in range where its sum is not. Such a sum is made again from smaller values, by the whole block.
-  if constexpr (C::kMayOverflow) {
-    u32 overflowed = 0;
-    SG_UNROLL
-    for (u32 o = 0; o < kOutputs; o++) overflowed |= (slice == 0 && !is_finite(totals[o])) << o;
-    u32& any = shared<u32>(shared_memory() + kOutputs * kThreads * sizeof(Total));
-    if (thread == 0) any = 0;
+      if (half <= slice && slice < 2 * half) cell(o, thread) = totals[o];
     sync_block();
+    SG_UNROLL
+    for (u32 o = 0; o < kOutputs; o++)
+      if (slice < half) totals[o] = F::fold(totals[o], cell(o, thread + half * slice_step));
+  }
+
+  if (!is_live || slice > 0) return 0;
+  u8* out = args.out + at[1] + block_y() * args.segment_stride;
+  u32 overflowed = 0;
+  SG_UNROLL
+  for (u32 o = 0; o < kOutputs; o++) {
+    if constexpr (C::kMayOverflow) overflowed |= !is_finite(totals[o]) << o;
+    if (wanted >> o & 1)
+      store(out + o * (args.kept.axes[0].strides[1] / i64(kOutputs)),
+            F::finished(totals[o], args.count, args.divisor * (kShrinks ? kShrink : 1), args.largest_code));
+  }
+  return overflowed;
+}
+
+template <class C>
+SG_DEVICE void reduce(const ReduceArgs& args) {
+  // A mean can be in range where its sum is not. The whole block then makes that sum again, from smaller values.
+  if constexpr (C::kMayOverflow) {
+    constexpr u32 kTotalsBytes = (C::kAcross ? C::kWidth : 1) * C::kWarps * kLanes * size_of(C::kTotal);
+    u32& any = shared<u32>(shared_memory() + kTotalsBytes);
+    if (thread_index() == 0) any = 0;
+    sync_block();
+    const u32 overflowed = reduce_block<C, false>(args, ~0u);
     if (overflowed) any = 1;
     sync_block();
-    if (!any) return;
-    add_up([](float value) { return value * 0x1p-41f; });
-    write(overflowed, [](float total) { return total * 0x1p41; });
+    if (any) reduce_block<C, true>(args, overflowed);
+  } else {
+    reduce_block<C, false>(args, ~0u);
   }
 }
 

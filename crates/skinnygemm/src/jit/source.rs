@@ -145,3 +145,17 @@ impl Source {
         )
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use super::HEADERS;
+
+    /// No run has been seen to fail without it, so only the text can tell.
+    #[test]
+    fn stores_from_other_blocks_are_acquired_at_the_scope_of_the_cluster() {
+        let (_, text) = HEADERS.iter().find(|(name, _)| *name == "arch/nvidia.h").unwrap();
+        let body = |function: &str| text.split_once(function).unwrap().1.split_once("\n}\n").unwrap().0;
+        assert!(body("void await_mailbox(").contains("has_arrived("));
+        assert!(body("bool has_arrived(").contains("mbarrier.try_wait.parity.acquire.cluster"));
+    }
+}

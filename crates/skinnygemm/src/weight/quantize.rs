@@ -128,6 +128,16 @@ fn round_row(values: &[f64], global: f64, to: &mut Codes, row: usize) {
             None => pairs
                 .for_each(|(code, steps)| *code = (steps.clamp(-zero, most - zero) + ROUNDER + zero).to_bits() as u8),
         }
+        // The nearest code to a value near the end of f32's range may lie past that end. The one before it does not.
+        if most * divisor + offset.abs() > f32::MAX.into() {
+            for (code, &value) in codes.iter_mut().zip(values) {
+                let steps = float.map_or(f64::from(*code) - zero, |float| float.decode(*code).into());
+                if ((steps * divisor + offset) as f32).is_infinite() && (value as f32).is_finite() {
+                    *code =
+                        if float.is_none() && value < 0.0 { code.saturating_add(1) } else { code.saturating_sub(1) };
+                }
+            }
+        }
     }
 }
 

@@ -32,7 +32,7 @@ pub(super) trait Accumulator: Carrier + Send + Sync {
 
 /// # Safety
 /// `address` must have room for an element of the output.
-unsafe fn store<C: Carrier>(value: C, problem: &ReduceProblem, address: usize) {
+pub(super) unsafe fn store<C: Carrier>(value: C, problem: &ReduceProblem, address: usize) {
     // SAFETY: the caller vouches for the address.
     unsafe {
         match problem.out {

@@ -16,7 +16,7 @@ use super::{Builtin, Kernels, reads_one_stream_best, require_level, slowdown};
 use crate::dtype::DType;
 use crate::error::Result;
 use crate::ops::reduce::{Finish, Fold, ReduceProblem};
-use crate::ops::walk::OUT;
+use crate::ops::walk::{OUT, X};
 use crate::plan::{Kernel, Launcher, Offer, Precision, Queue};
 use crate::target::{Level, Target};
 use crate::tensor::filled_vec;
@@ -78,6 +78,24 @@ struct Ready {
     problem: ReduceProblem,
 }
 
+/// No wider type has room for their sum, so it is made of smaller values, with Kahan's compensation.
+///
+/// # Safety
+/// `x` must be the address of the first f64 of an output.
+unsafe fn mean_of_huge_doubles(problem: &ReduceProblem, x: usize) -> f64 {
+    let (count, mut total, mut excess) = (problem.reduced.len(), 0.0, 0.0);
+    let shrink = 0.5 / count.next_power_of_two() as f64;
+    for index in 0..count {
+        // SAFETY: the caller vouches for x.
+        let value =
+            unsafe { (x.wrapping_add_signed(problem.reduced.offsets(index).0[X]) as *const f64).read_unaligned() };
+        let term = value * shrink - excess;
+        let sum: f64 = total + term;
+        (total, excess) = (sum, if sum.is_finite() { sum - total - term } else { 0.0 });
+    }
+    if total.is_nan() { f64::NAN } else { total / (count as f64 * shrink) }
+}
+
 impl Ready {
     /// Returns false if the sum for a mean is not finite in f32.
     ///
@@ -107,8 +125,16 @@ impl Ready {
                 are_finite.store(false, Ordering::Relaxed);
             }
             for (output, result) in outputs.zip(results) {
-                // SAFETY: the caller vouches for the output, and tasks write different elements.
-                unsafe { result.finish(problem, out.wrapping_add_signed(problem.kept.offsets(output).0[OUT])) };
+                let offsets = problem.kept.offsets(output).0;
+                let (x, out) = (x.wrapping_add_signed(offsets[X]), out.wrapping_add_signed(offsets[OUT]));
+                // SAFETY: the caller vouches for x and the output, and tasks write different elements.
+                unsafe {
+                    if problem.finish == Finish::Mean && problem.x == DType::F64 && !result.to_f64().is_finite() {
+                        accumulator::store(mean_of_huge_doubles(problem, x), problem, out);
+                    } else {
+                        result.finish(problem, out);
+                    }
+                }
             }
         };
         if segments == 1 {

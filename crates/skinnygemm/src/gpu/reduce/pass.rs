@@ -33,10 +33,22 @@ pub(super) fn total_type(problem: &ReduceProblem) -> (&'static str, usize) {
     }
 }
 
-/// Whether the sum for a mean can leave the range of f32, though no value does.
+/// Whether the sum for a mean can leave the range of its type, though no value does.
 fn may_overflow(problem: &ReduceProblem) -> bool {
-    let has_the_range = matches!(problem.x, DType::F32 | DType::BF16 | DType::E8M0);
-    problem.finish == Finish::Mean && has_the_range && !problem.is_double()
+    let has_f32s_range = matches!(problem.x, DType::F32 | DType::BF16 | DType::E8M0);
+    problem.finish == Finish::Mean && (problem.x == DType::F64 || (has_f32s_range && !problem.is_double()))
+}
+
+/// A power of two that the totals of segments are divided by, so that neither they nor their sum overflow.
+fn partial_divisor(problem: &ReduceProblem) -> f64 {
+    if may_overflow(problem) { 2.0 * problem.reduced.len().next_power_of_two() as f64 } else { 1.0 }
+}
+
+/// What a pass reads.
+#[derive(Clone, Copy, PartialEq)]
+enum Input {
+    X,
+    Totals,
 }
 
 /// The name and size of the type that a segment's total is stored in.
@@ -68,34 +80,26 @@ impl Pass {
     /// Reads x. With more than one segment it writes `[segment][output]` totals.
     pub(super) fn first(problem: &ReduceProblem, shape: Shape) -> Self {
         let kept = if shape.segments > 1 { &dense(&problem.kept, OUT, partial_type(problem).1) } else { &problem.kept };
-        Self::new(
-            problem,
-            (problem.x.name(), total_type(problem)),
-            [kept, &problem.reduced],
-            problem.runs_along_kept(),
-            shape,
-        )
+        Self::new(problem, Input::X, [kept, &problem.reduced], problem.runs_along_kept(), shape)
     }
 
     /// Combines and finishes the totals of `segments`.
     pub(super) fn second(problem: &ReduceProblem, segments: usize) -> Self {
-        let ((total, size), outputs) = (partial_type(problem), problem.kept.len());
+        let (size, outputs) = (partial_type(problem).1, problem.kept.len());
         let reduced = Walk([Axis { size: segments, strides: [(outputs * size) as isize, 0, 0, 0] }][..].into());
         let slices = (THREADS / outputs.next_power_of_two().min(32)).min(segments.next_power_of_two());
         let shape = Shape { width: 1, slices, segments: 1 };
-        Self::new(problem, (total, (total, size)), [&dense(&problem.kept, X, size), &reduced], true, shape)
+        Self::new(problem, Input::Totals, [&dense(&problem.kept, X, size), &reduced], true, shape)
     }
 
-    /// `types` is the name of that of the input, and the one that it is combined in.
-    fn new(
-        problem: &ReduceProblem,
-        types: (&str, (&str, usize)),
-        [kept, reduced]: [&Walk; 2],
-        across: bool,
-        shape: Shape,
-    ) -> Self {
-        let (Shape { width, slices, segments }, (input, (total, total_size))) = (shape, types);
-        let ((partial, partial_size), may_overflow) = (partial_type(problem), may_overflow(problem) && total_size == 4);
+    fn new(problem: &ReduceProblem, input: Input, [kept, reduced]: [&Walk; 2], across: bool, shape: Shape) -> Self {
+        let (Shape { width, slices, segments }, (partial, partial_size)) = (shape, partial_type(problem));
+        let count = problem.reduced.len();
+        let (read, (total, total_size), divisor) = match input {
+            Input::X if segments > 1 => (problem.x.name(), total_type(problem), partial_divisor(problem)),
+            Input::X => (problem.x.name(), total_type(problem), count as f64),
+            Input::Totals => (partial, (partial, partial_size), count as f64 / partial_divisor(problem)),
+        };
         let outputs = if across { width } else { 1 };
         let (finish, largest_code) = match problem.finish {
             Finish::Nothing => (0, 0),
@@ -106,12 +110,12 @@ impl Pass {
         let batch = if is_lean && outputs == 1 && width <= 8 { 8 } else { 4 };
         let fold = [Fold::Sum, Fold::Max, Fold::Min, Fold::AbsMax].iter().position(|&fold| fold == problem.fold);
         let source = Source::new("reduce/reduce.h", "reduce", "ReduceArgs", THREADS as u32 / 32)
-            .device_type("kIn", input)
+            .device_type("kIn", read)
             .device_type("kTotal", total)
             .device_type("kOut", if segments > 1 { partial } else { problem.out.name() })
             .number("kFold", fold.expect("every fold is listed") as u32)
             .number("kFinish", if segments > 1 { PARTIAL } else { finish })
-            .flag("kMayOverflow", may_overflow)
+            .flag("kMayOverflow", input == Input::X && may_overflow(problem))
             .flag("kAcross", across)
             .flag("kOneAxis", reduced.0.len() == 1)
             .number("kWidth", width as u32)
@@ -126,7 +130,8 @@ impl Pass {
             reduced_items,
             segment_items: reduced_items.div_ceil(segments),
             segment_stride: kept.len() * partial_size,
-            count: problem.reduced.len(),
+            count,
+            divisor,
             largest_code: largest_code as f32,
             slices: slices as u32,
             kept: kept_args,
