@@ -252,9 +252,9 @@ fn sums_do_not_overflow_before_their_scale(device: Device) -> Result<()> {
 /// The second column is tiny, and the third has an infinity. Neither may suffer from the first.
 fn a_mean_outlives_its_sum(device: Device) -> Result<()> {
     let [large, tiny] = [1.5 * 2f32.powi(127), 2f32.powi(-130)];
-    for (rows, dtype) in [(100, F32), (20_000, BF16)] {
+    for (rows, dtype) in [(2, F32), (100, F32), (20_000, BF16)] {
         let all: Vec<_> =
-            (0..rows).flat_map(|i| [large, tiny, if i == 7 { f32::INFINITY } else { 1.0 }, -large]).collect();
+            (0..rows).flat_map(|i| [large, tiny, if i == 1 { f32::INFINITY } else { 1.0 }, -large]).collect();
         let x = tensor(&all, dtype, &[rows, 4], device)?;
         let transposed = Convert::cast(x.view().transposed(), dtype).run()?;
         for call in [Reduce::mean(&x).axes(&[0]), Reduce::mean(&transposed).axes(&[1])] {

@@ -9,6 +9,9 @@ namespace sg {
 enum : u32 { kSum, kMax, kMin, kAbsMax };
 enum : u32 { kNothing, kMean, kScale, kPartial };
 
+// No sum of up to 2^40 values overflows once they are multiplied by this.
+constexpr float kShrink = 0x1p-41f;
+
 template <class Float>
 SG_DEVICE bool is_finite(Float value) { return value - value == 0; }
 
@@ -52,9 +55,12 @@ struct Folder {
     else return value < 0 ? -value : value;
   }
 
-  static SG_DEVICE auto finished(Total total, u64 count, double divisor, float largest_code) {
+  // With kShrunk, the values were multiplied by kShrink.
+  template <bool kShrunk>
+  static SG_DEVICE auto finished(Total total, u64 count, double mean_factor, float largest_code) {
     constexpr bool kSaturate = true;
-    if constexpr (C::kFinish == kPartial && C::kMayOverflow) return double(total) / divisor;
+    constexpr double kUnit = kShrunk ? kShrink : 1;
+    if constexpr (C::kFinish == kPartial && C::kMayOverflow) return double(total) * (mean_factor / kUnit);
     else if constexpr (C::kFinish == kPartial) return total;
     else if constexpr (C::kFinish == kScale) {
       constexpr float kLargest = C::kOut == Type::f16      ? 65504
@@ -67,7 +73,7 @@ struct Folder {
       const u32 nearest = from_float<C::kOut, !kSaturate>(C::kOut == Type::e8m0 ? greatest(scale, 0x1p-127f) : scale);
       return Word<size_of(C::kOut)>(nearest + (to_float<C::kOut>(nearest) < scale));
     } else if constexpr (is_float(C::kOut)) {
-      if constexpr (C::kFinish == kMean) return from_value<C::kOut, kSaturate>(double(total) / divisor);
+      if constexpr (C::kFinish == kMean) return from_value<C::kOut, kSaturate>(double(total) / (mean_factor * kUnit));
       else return from_value<C::kOut, kSaturate>(total);
     } else {
       if (C::kFinish == kMean && count > 0) total /= i128(count);

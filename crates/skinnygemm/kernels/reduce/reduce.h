@@ -18,8 +18,8 @@ struct ReduceArgs {
   i64 segment_stride;
   // The values of an output, over all segments.
   u64 count;
-  // What a pass of a mean of floats divides its total by.
-  double divisor;
+  // For a mean of floats. The total of a segment is multiplied by it, and the last total is divided by it.
+  double mean_factor;
   float largest_code;
   // A power of two: the threads of a block that share an item of outputs.
   u32 slices;
@@ -30,12 +30,11 @@ struct ReduceArgs {
 // The items that the lower level of a thread's sum takes.
 constexpr u32 kItemsPerLevel = 16;
 
-// No sum of up to 2^40 values overflows once they are multiplied by this.
-constexpr float kShrink = 0x1p-41f;
-
-// Bit o of `wanted` says whether the thread is to write its output o. It returns such bits for totals that are not finite.
-template <class C, bool kShrinks>
-SG_DEVICE u32 reduce_block(const ReduceArgs& args, u32 wanted) {
+// Bit o of `wanted` says whether the thread is to write its output o.
+//
+// A mean can be in range where its sum is not. The threads that share such a sum then make it again, with kShrinks.
+template <class C, bool kShrinks = false>
+SG_DEVICE void reduce(const ReduceArgs& args, u32 wanted = ~0u) {
   using F = Folder<C>;
   using Total = typename F::Total;
   constexpr u32 kThreads = C::kWarps * kLanes, kOutputs = C::kAcross ? C::kWidth : 1;
@@ -49,6 +48,13 @@ SG_DEVICE u32 reduce_block(const ReduceArgs& args, u32 wanted) {
                                                                     : start + args.segment_items;
   i64 at[2] = {};
   if (is_live) args.kept.advance(item, at);
+  constexpr bool kWatches = C::kMayOverflow && !kShrinks;
+  // A flag behind the cells of the tree. Its barriers need the whole block to go again.
+  const u32 block_goes_again = shared_memory() + kOutputs * kThreads * sizeof(Total);
+  if constexpr (kWatches) {
+    if (thread == 0) shared<u32>(block_goes_again) = false;
+    sync_block();
+  }
   if constexpr (!kShrinks) release_dependents(), await_producer();
 
   Total totals[kOutputs], excess[kOutputs] = {};
@@ -95,39 +101,34 @@ SG_DEVICE u32 reduce_block(const ReduceArgs& args, u32 wanted) {
     SG_UNROLL
     for (u32 o = 0; o < kOutputs; o++)
       if (half <= slice && slice < 2 * half) cell(o, thread) = totals[o];
+    // Before the last addition, so that the flag needs no barrier of its own.
+    if constexpr (kWatches) {
+      SG_UNROLL
+      for (u32 o = 0; o < kOutputs; o++)
+        if (half == 1 && !is_finite(2 * totals[o])) shared<u32>(block_goes_again) = true;
+    }
     sync_block();
     SG_UNROLL
     for (u32 o = 0; o < kOutputs; o++)
       if (slice < half) totals[o] = F::fold(totals[o], cell(o, thread + half * slice_step));
   }
 
-  if (!is_live || slice > 0) return 0;
   u8* out = args.out + at[1] + block_y() * args.segment_stride;
   u32 overflowed = 0;
-  SG_UNROLL
-  for (u32 o = 0; o < kOutputs; o++) {
-    if constexpr (C::kMayOverflow) overflowed |= !is_finite(totals[o]) << o;
-    if (wanted >> o & 1)
-      store(out + o * (args.kept.axes[0].strides[1] / i64(kOutputs)),
-            F::finished(totals[o], args.count, args.divisor * (kShrinks ? kShrink : 1), args.largest_code));
+  if (is_live && slice == 0) {
+    SG_UNROLL
+    for (u32 o = 0; o < kOutputs; o++) {
+      if constexpr (kWatches) overflowed |= !is_finite(totals[o]) << o;
+      if (wanted >> o & 1)
+        store(out + o * (args.kept.axes[0].strides[1] / i64(kOutputs)),
+              F::template finished<kShrinks>(totals[o], args.count, args.mean_factor, args.largest_code));
+    }
   }
-  return overflowed;
-}
-
-template <class C>
-SG_DEVICE void reduce(const ReduceArgs& args) {
-  // A mean can be in range where its sum is not. The whole block then makes that sum again, from smaller values.
-  if constexpr (C::kMayOverflow) {
-    constexpr u32 kTotalsBytes = (C::kAcross ? C::kWidth : 1) * C::kWarps * kLanes * size_of(C::kTotal);
-    u32& any = shared<u32>(shared_memory() + kTotalsBytes);
-    if (thread_index() == 0) any = 0;
-    sync_block();
-    const u32 overflowed = reduce_block<C, false>(args, ~0u);
-    if (overflowed) any = 1;
-    sync_block();
-    if (any) reduce_block<C, true>(args, overflowed);
-  } else {
-    reduce_block<C, false>(args, ~0u);
+  if constexpr (kWatches) {
+    if (!(args.slices > 1 ? shared<u32>(block_goes_again) : overflowed)) return;
+    // Others may still be reading the cells.
+    if (args.slices > 1) sync_block();
+    reduce<C, true>(args, overflowed);
   }
 }
 

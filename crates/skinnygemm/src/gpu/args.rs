@@ -259,7 +259,7 @@ pub(super) struct ReduceArgs {
     pub segment_items: usize,
     pub segment_stride: usize,
     pub count: usize,
-    pub divisor: f64,
+    pub mean_factor: f64,
     pub largest_code: f32,
     pub slices: u32,
     pub kept: Walk<3>,

@@ -95,8 +95,8 @@ impl Pass {
     fn new(problem: &ReduceProblem, input: Input, [kept, reduced]: [&Walk; 2], across: bool, shape: Shape) -> Self {
         let (Shape { width, slices, segments }, (partial, partial_size)) = (shape, partial_type(problem));
         let count = problem.reduced.len();
-        let (read, (total, total_size), divisor) = match input {
-            Input::X if segments > 1 => (problem.x.name(), total_type(problem), partial_divisor(problem)),
+        let (read, (total, total_size), mean_factor) = match input {
+            Input::X if segments > 1 => (problem.x.name(), total_type(problem), 1.0 / partial_divisor(problem)),
             Input::X => (problem.x.name(), total_type(problem), count as f64),
             Input::Totals => (partial, (partial, partial_size), count as f64 / partial_divisor(problem)),
         };
@@ -131,7 +131,7 @@ impl Pass {
             segment_items: reduced_items.div_ceil(segments),
             segment_stride: kept.len() * partial_size,
             count,
-            divisor,
+            mean_factor,
             largest_code: largest_code as f32,
             slices: slices as u32,
             kept: kept_args,
