@@ -47,7 +47,7 @@ pub fn load(model: impl AsRef<Path>) -> Result<Checkpoint> {
 impl Checkpoint {
     pub(crate) fn new(model: &Path, home: Home, mut contents: Contents) -> Result<Self> {
         let layers = &mut contents.layers;
-        layers.sort_by(|a, b| names::natural_order(&a.source.tensors()[0].name, &b.source.tensors()[0].name));
+        layers.sort_by_cached_key(|layer| names::natural_key(&layer.source.tensors()[0].name));
         let mut by_name = Vec::from_iter(0..layers.len());
         by_name.sort_by_key(|&place| &layers[place].name);
         for &[twin, place] in by_name.array_windows() {

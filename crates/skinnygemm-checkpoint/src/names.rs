@@ -1,7 +1,5 @@
 //! What the name of a tensor says about it.
 
-use std::cmp::Ordering;
-
 /// The last parts of the names of tables that are looked up, not multiplied, beside those that say "embed" or "embd".
 const TABLES: [&str; 10] = [
     "wte",
@@ -52,11 +50,12 @@ pub(crate) fn is_token_table(layer: &str) -> bool {
     TOKEN_TABLES.contains(&last_part(layer)) || layer == CTRL_TABLE
 }
 
-/// The order that puts `layers.2` before `layers.10`.
-pub(crate) fn natural_order(a: &str, b: &str) -> Ordering {
-    fn parts(name: &str) -> impl Iterator<Item = (usize, &str)> {
-        let digits = |part: &str| if part.bytes().all(|byte| byte.is_ascii_digit()) { part.len() } else { usize::MAX };
-        name.split('.').map(move |part| (digits(part), part))
+/// Bytes whose order puts `layers.2` before `layers.10`. Each part starts with its length if it is a number.
+pub(crate) fn natural_key(name: &str) -> Vec<u8> {
+    let mut key = Vec::new();
+    for part in name.as_bytes().split(|&byte| byte == b'.') {
+        let digits = if part.iter().all(u8::is_ascii_digit) { part.len() as u16 } else { u16::MAX };
+        key.extend(digits.to_be_bytes().iter().chain(part).chain(&[0]));
     }
-    parts(a).cmp(parts(b))
+    key
 }

@@ -1,6 +1,6 @@
 //! The tensors that no quantized layer has taken. Each must be a plain one: passing over a scale would change a result.
 
-use std::collections::HashSet;
+use std::collections::BTreeSet;
 use std::sync::Arc;
 
 use skinnygemm::DType;
@@ -73,10 +73,11 @@ pub(super) fn check_neighbours(tensors: &Tensors, codes: &Tensor, name: &str, la
 
 /// Every tensor that is no part of the quantized `layers`.
 pub(super) fn plain<'a>(tensors: &'a Tensors, layers: &[Layer]) -> Result<Vec<&'a Tensor>> {
-    let used: HashSet<&str> = layers.iter().flat_map(|layer| layer.source.tensors()).map(|it| &*it.name).collect();
-    let owners: HashSet<_> = tensors.values().filter_map(dialect).map(|it| it.0).collect();
-    let mut plain = Vec::new();
-    for tensor in tensors.values().filter(|it| !used.contains(&*it.name)) {
+    let used: BTreeSet<&str> = layers.iter().flat_map(|layer| layer.source.tensors()).map(|it| &*it.name).collect();
+    let owners: BTreeSet<_> = tensors.values().filter_map(dialect).map(|it| it.0).collect();
+    // Both are in the order of their names.
+    let (mut used, mut plain) = (used.into_iter().peekable(), Vec::new());
+    for tensor in tensors.values().filter(|it| used.next_if_eq(&&*it.name).is_none()) {
         let (owner, part) = tensor.name.rsplit_once('.').unwrap_or(("", &tensor.name));
         let of_stack = role_beside_stack(tensor);
         if is_for_activations(of_stack.unwrap_or(part)) || (part != "bias" && owners.contains(owner)) {

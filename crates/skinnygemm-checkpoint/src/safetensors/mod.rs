@@ -13,7 +13,7 @@ mod saved;
 mod settings;
 mod tied_head;
 
-use std::collections::{BTreeMap, HashMap};
+use std::collections::BTreeMap;
 use std::path::Path;
 
 use skinnygemm::DType;
@@ -32,7 +32,7 @@ use crate::tensor::{FLOATS, Kind, Tally, Tensor};
 /// Of a tensor that is in several shards, the one that the index names counts.
 fn open(shards: Shards) -> Result<Tensors> {
     let listed = shards.iter().flat_map(|(path, names)| names.iter().map(move |name| (&**name, &**path)));
-    let (listed, mut tensors, mut tally): (HashMap<&str, &Path>, _, _) =
+    let (listed, mut tensors, mut tally): (BTreeMap<&str, &Path>, _, _) =
         (listed.collect(), BTreeMap::new(), Tally::default());
     for path in shards.keys() {
         for tensor in header::read(&Mapped::open(path)?)? {

@@ -51,11 +51,13 @@ SG_DEVICE void reduce(const ReduceArgs& args, u32 wanted = ~0u) {
   constexpr bool kWatches = C::kMayOverflow && !kShrinks;
   // A flag behind the cells of the tree. Its barriers need the whole block to go again.
   const u32 block_goes_again = shared_memory() + kOutputs * kThreads * sizeof(Total);
+  if constexpr (!kShrinks) release_dependents();
   if constexpr (kWatches) {
     if (thread == 0) shared<u32>(block_goes_again) = false;
-    sync_block();
+    // A taller tree has a barrier before the flag is set.
+    if (args.slices == 2) sync_block();
   }
-  if constexpr (!kShrinks) release_dependents(), await_producer();
+  if constexpr (!kShrinks) await_producer();
 
   Total totals[kOutputs], excess[kOutputs] = {};
   SG_UNROLL
@@ -97,20 +99,27 @@ SG_DEVICE void reduce(const ReduceArgs& args, u32 wanted = ~0u) {
   const auto cell = [](u32 o, u32 thread) -> Total& {
     return shared<Total>(shared_memory() + (o * kThreads + thread) * sizeof(Total));
   };
-  for (u32 half = args.slices / 2; half > 0; half /= 2) {
+  const auto fold_halves = [&](u32 half) {
     SG_UNROLL
     for (u32 o = 0; o < kOutputs; o++)
       if (half <= slice && slice < 2 * half) cell(o, thread) = totals[o];
-    // Before the last addition, so that the flag needs no barrier of its own.
-    if constexpr (kWatches) {
-      SG_UNROLL
-      for (u32 o = 0; o < kOutputs; o++)
-        if (half == 1 && !is_finite(2 * totals[o])) shared<u32>(block_goes_again) = true;
-    }
     sync_block();
     SG_UNROLL
     for (u32 o = 0; o < kOutputs; o++)
       if (slice < half) totals[o] = F::fold(totals[o], cell(o, thread + half * slice_step));
+  };
+  for (u32 half = args.slices / 2; half > (kWatches ? 1 : 0); half /= 2) fold_halves(half);
+  bool goes_again = false;
+  if constexpr (kWatches) {
+    if (args.slices > 1) {
+      // Before the last addition, so that the flag needs no barrier of its own.
+      bool is_large = false;
+      SG_UNROLL
+      for (u32 o = 0; o < kOutputs; o++) is_large |= !is_finite(2 * totals[o]);
+      if (is_large) shared<u32>(block_goes_again) = true;
+      fold_halves(1);
+      goes_again = shared<u32>(block_goes_again);
+    }
   }
 
   u8* out = args.out + at[1] + block_y() * args.segment_stride;
@@ -125,7 +134,7 @@ SG_DEVICE void reduce(const ReduceArgs& args, u32 wanted = ~0u) {
     }
   }
   if constexpr (kWatches) {
-    if (!(args.slices > 1 ? shared<u32>(block_goes_again) : overflowed)) return;
+    if (!goes_again && !overflowed) return;
     // Others may still be reading the cells.
     if (args.slices > 1) sync_block();
     reduce<C, true>(args, overflowed);
