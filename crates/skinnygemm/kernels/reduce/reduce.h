@@ -49,15 +49,10 @@ SG_DEVICE void reduce(const ReduceArgs& args, u32 wanted = ~0u) {
   i64 at[2] = {};
   if (is_live) args.kept.advance(item, at);
   constexpr bool kWatches = C::kMayOverflow && !kShrinks;
-  // A flag behind the cells of the tree. Its barriers need the whole block to go again.
-  const u32 block_goes_again = shared_memory() + kOutputs * kThreads * sizeof(Total);
-  if constexpr (!kShrinks) release_dependents();
-  if constexpr (kWatches) {
-    if (thread == 0) shared<u32>(block_goes_again) = false;
-    // A taller tree has a barrier before the flag is set.
-    if (args.slices == 2) sync_block();
-  }
-  if constexpr (!kShrinks) await_producer();
+  // Behind the cells of the tree.
+  const u32 flag = shared_memory() + kOutputs * kThreads * sizeof(Total);
+  if (kWatches && thread == 0) shared<u32>(flag) = false;
+  if constexpr (!kShrinks) release_dependents(), await_producer();
 
   Total totals[kOutputs], excess[kOutputs] = {};
   SG_UNROLL
@@ -99,7 +94,7 @@ SG_DEVICE void reduce(const ReduceArgs& args, u32 wanted = ~0u) {
   const auto cell = [](u32 o, u32 thread) -> Total& {
     return shared<Total>(shared_memory() + (o * kThreads + thread) * sizeof(Total));
   };
-  const auto fold_halves = [&](u32 half) {
+  for (u32 half = args.slices / 2; half > 0; half /= 2) {
     SG_UNROLL
     for (u32 o = 0; o < kOutputs; o++)
       if (half <= slice && slice < 2 * half) cell(o, thread) = totals[o];
@@ -107,38 +102,32 @@ SG_DEVICE void reduce(const ReduceArgs& args, u32 wanted = ~0u) {
     SG_UNROLL
     for (u32 o = 0; o < kOutputs; o++)
       if (slice < half) totals[o] = F::fold(totals[o], cell(o, thread + half * slice_step));
-  };
-  for (u32 half = args.slices / 2; half > (kWatches ? 1 : 0); half /= 2) fold_halves(half);
-  bool goes_again = false;
-  if constexpr (kWatches) {
-    if (args.slices > 1) {
-      // Before the last addition, so that the flag needs no barrier of its own.
-      bool is_large = false;
-      SG_UNROLL
-      for (u32 o = 0; o < kOutputs; o++) is_large |= !is_finite(2 * totals[o]);
-      if (is_large) shared<u32>(block_goes_again) = true;
-      fold_halves(1);
-      goes_again = shared<u32>(block_goes_again);
-    }
   }
 
-  u8* out = args.out + at[1] + block_y() * args.segment_stride;
+  const bool writes = is_live && slice == 0;
   u32 overflowed = 0;
-  if (is_live && slice == 0) {
+  bool goes_again = false;
+  if constexpr (kWatches) {
     SG_UNROLL
-    for (u32 o = 0; o < kOutputs; o++) {
-      if constexpr (kWatches) overflowed |= !is_finite(totals[o]) << o;
+    for (u32 o = 0; o < kOutputs; o++) overflowed |= (writes && !is_finite(totals[o])) << o;
+    goes_again = overflowed;
+    // The barriers of a tree need the whole block to go again.
+    if (args.slices > 1) {
+      if (overflowed) shared<u32>(flag) = true;
+      sync_block();
+      goes_again = shared<u32>(flag);
+    }
+  }
+  u8* out = args.out + at[1] + block_y() * args.segment_stride;
+  if (writes) {
+    SG_UNROLL
+    for (u32 o = 0; o < kOutputs; o++)
       if (wanted >> o & 1)
         store(out + o * (args.kept.axes[0].strides[1] / i64(kOutputs)),
               F::template finished<kShrinks>(totals[o], args.count, args.mean_factor, args.largest_code));
-    }
   }
-  if constexpr (kWatches) {
-    if (!goes_again && !overflowed) return;
-    // Others may still be reading the cells.
-    if (args.slices > 1) sync_block();
-    reduce<C, true>(args, overflowed);
-  }
+  if constexpr (kWatches)
+    if (goes_again) reduce<C, true>(args, overflowed);
 }
 
 }  // namespace sg
