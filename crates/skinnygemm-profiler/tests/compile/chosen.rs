@@ -88,10 +88,11 @@ pub fn others(target: Target) -> skinnygemm::Result<HashSet<Source>> {
             (tensor(dtype, &[8192, 4096])?, [Reduce::sum, Reduce::absmax, Reduce::mean, Reduce::min][i % 4]);
         plans.extend([start(x.view()).axes(&[0]).explain(target)?, start(x.view()).axes(&[1]).explain(target)?]);
     }
-    // These make room for sums that could overflow.
+    // These make room for sums that could overflow. The means of the wide array take one launch, and the others two.
     for dtype in [BF16, F32, F64] {
-        let x = tensor(dtype, &[8192, 4096])?;
+        let (x, wide) = (tensor(dtype, &[8192, 4096])?, tensor(dtype, &[16, 1 << 20])?);
         plans.extend([Reduce::mean(&x).axes(&[0]).explain(target)?, Reduce::mean(&x).explain(target)?]);
+        plans.push(Reduce::mean(&wide).axes(&[0]).explain(target)?);
     }
     let tiny = Weight::quantize(View::new(&[1e-30f32; 256], &[16, 16])?, "nvfp4".parse()?)?;
     plans.push(Linear::input(&tensor(BF16, &[4, 16])?).weight(&tiny).explain(target)?);

@@ -38,6 +38,8 @@ SG_DEVICE void reduce(const ReduceArgs& args, u32 wanted = ~0u) {
   using F = Folder<C>;
   using Total = typename F::Total;
   constexpr u32 kThreads = C::kWarps * kLanes, kOutputs = C::kAcross ? C::kWidth : 1;
+  // The second attempt is rare. With fewer loads in flight it needs no more registers than the first.
+  constexpr u32 kUnroll = kShrinks ? C::kUnroll / 2 : C::kUnroll;
   // Neighbouring threads read neighbouring items.
   const u32 thread = thread_index(), places = kThreads / args.slices, slice_step = C::kAcross ? places : 1;
   const u32 place = C::kAcross ? thread % places : thread / args.slices, slice = thread / slice_step % args.slices;
@@ -62,10 +64,10 @@ SG_DEVICE void reduce(const ReduceArgs& args, u32 wanted = ~0u) {
     SG_UNROLL
     for (u32 o = 0; o < kOutputs; o++) level[o] = F::identity();
     SG_NO_UNROLL
-    for (u32 batch = 0; batch < kItemsPerLevel / C::kUnroll && next < end; batch++, next += C::kUnroll * args.slices) {
-      Elements<size_of(C::kIn), C::kWidth> items[C::kUnroll];
+    for (u32 batch = 0; batch < kItemsPerLevel / kUnroll && next < end; batch++, next += kUnroll * args.slices) {
+      Elements<size_of(C::kIn), C::kWidth> items[kUnroll];
       SG_UNROLL
-      for (u32 u = 0; u < C::kUnroll; u++) {
+      for (u32 u = 0; u < kUnroll; u++) {
         const u64 index = next + u * args.slices;
         i64 offset[1] = {at[0]};
         if constexpr (C::kOneAxis) offset[0] += index * args.reduced.axes[0].strides[0];
@@ -73,7 +75,7 @@ SG_DEVICE void reduce(const ReduceArgs& args, u32 wanted = ~0u) {
         if (index < end) items[u].load_from(args.x + offset[0]);
       }
       SG_UNROLL
-      for (u32 u = 0; u < C::kUnroll; u++) {
+      for (u32 u = 0; u < kUnroll; u++) {
         if (next + u * args.slices >= end) break;
         Total values[C::kWidth];
         SG_UNROLL
