@@ -38,8 +38,7 @@ SG_DEVICE void reduce(const ReduceArgs& args, u32 wanted = ~0u) {
   using F = Folder<C>;
   using Total = typename F::Total;
   constexpr u32 kThreads = C::kWarps * kLanes, kOutputs = C::kAcross ? C::kWidth : 1;
-  // The second attempt is rare. With fewer loads in flight it needs no more registers than the first.
-  constexpr u32 kUnroll = kShrinks ? C::kUnroll / 2 : C::kUnroll;
+  constexpr u32 kUnroll = kShrinks ? C::kRetryUnroll : C::kUnroll;
   // Neighbouring threads read neighbouring items.
   const u32 thread = thread_index(), places = kThreads / args.slices, slice_step = C::kAcross ? places : 1;
   const u32 place = C::kAcross ? thread % places : thread / args.slices, slice = thread / slice_step % args.slices;

@@ -77,11 +77,11 @@ impl Kernel<ReduceProblem> for Reduce {
                 (0..=THREADS.ilog2()).map(|bits| 1 << bits).filter(|&slices| slices <= items.next_power_of_two())
             {
                 let whole = Shape { width, slices, segments: 1 };
-                let blocks = Pass::first(problem, whole).grid.blocks[0].max(1) as usize;
+                let blocks = Pass::first(problem, target, whole).grid.blocks[0].max(1) as usize;
                 let filling = (multiprocessors * BLOCKS_AT_ONCE / blocks).min(items / (slices * LEAST_ITEMS));
                 for shape in [whole].into_iter().chain((filling > 1).then_some(Shape { segments: filling, ..whole })) {
-                    let second = (shape.segments > 1).then(|| Pass::second(problem, shape.segments));
-                    let passes = Passes(Pass::first(problem, shape), second);
+                    let second = (shape.segments > 1).then(|| Pass::second(problem, target, shape.segments));
+                    let passes = Passes(Pass::first(problem, target, shape), second);
                     let cost = cost(problem, &passes, shape, multiprocessors);
                     let config = [("width", width), ("slices", slices), ("segments", shape.segments)];
                     offers.push(Offer::new(&config.map(|(name, it)| (name, it as u32)), cost, precision, passes));

@@ -6,6 +6,7 @@ use crate::gpu::args::{self, ReduceArgs};
 use crate::jit::Source;
 use crate::ops::reduce::{Finish, Fold, ReduceProblem};
 use crate::ops::walk::{Axis, OUT, Walk, X};
+use crate::target::Target;
 
 /// `kFinish` of a pass that leaves partial results.
 const PARTIAL: u32 = 3;
@@ -78,21 +79,28 @@ fn dense(walk: &Walk, operand: usize, size: usize) -> Walk {
 
 impl Pass {
     /// Reads x. With more than one segment it writes `[segment][output]` totals.
-    pub(super) fn first(problem: &ReduceProblem, shape: Shape) -> Self {
+    pub(super) fn first(problem: &ReduceProblem, target: &Target, shape: Shape) -> Self {
         let kept = if shape.segments > 1 { &dense(&problem.kept, OUT, partial_type(problem).1) } else { &problem.kept };
-        Self::new(problem, Input::X, [kept, &problem.reduced], problem.runs_along_kept(), shape)
+        Self::new(problem, target, Input::X, [kept, &problem.reduced], problem.runs_along_kept(), shape)
     }
 
     /// Combines and finishes the totals of `segments`.
-    pub(super) fn second(problem: &ReduceProblem, segments: usize) -> Self {
+    pub(super) fn second(problem: &ReduceProblem, target: &Target, segments: usize) -> Self {
         let (size, outputs) = (partial_type(problem).1, problem.kept.len());
         let reduced = Walk([Axis { size: segments, strides: [(outputs * size) as isize, 0, 0, 0] }][..].into());
         let slices = (THREADS / outputs.next_power_of_two().min(32)).min(segments.next_power_of_two());
         let shape = Shape { width: 1, slices, segments: 1 };
-        Self::new(problem, Input::Totals, [&dense(&problem.kept, X, size), &reduced], true, shape)
+        Self::new(problem, target, Input::Totals, [&dense(&problem.kept, X, size), &reduced], true, shape)
     }
 
-    fn new(problem: &ReduceProblem, input: Input, [kept, reduced]: [&Walk; 2], across: bool, shape: Shape) -> Self {
+    fn new(
+        problem: &ReduceProblem,
+        target: &Target,
+        input: Input,
+        [kept, reduced]: [&Walk; 2],
+        across: bool,
+        shape: Shape,
+    ) -> Self {
         let (Shape { width, slices, segments }, (partial, partial_size)) = (shape, partial_type(problem));
         let count = problem.reduced.len();
         let (read, (total, total_size), mean_factor) = match input {
@@ -108,6 +116,10 @@ impl Pass {
         };
         let is_lean = reduced.0.len() == 1 && total_size == 4 && outputs <= 8;
         let batch = if is_lean && outputs == 1 && width <= 8 { 8 } else { 4 };
+        // A sum that overflowed is made again, which takes more registers. With whole batches that spills, except on
+        // Hopper. There half batches make the assembler order the first attempt's loads worse, which costs up to 4%.
+        let is_hopper = target.gpu().is_some_and(|gpu| gpu.capability() == 90);
+        let retry_batch = if is_hopper { batch } else { batch / 2 };
         let fold = [Fold::Sum, Fold::Max, Fold::Min, Fold::AbsMax].iter().position(|&fold| fold == problem.fold);
         let source = Source::new("reduce/reduce.h", "reduce", "ReduceArgs", THREADS as u32 / 32)
             .device_type("kIn", read)
@@ -120,6 +132,7 @@ impl Pass {
             .flag("kOneAxis", reduced.0.len() == 1)
             .number("kWidth", width as u32)
             .number("kUnroll", batch as u32)
+            .number("kRetryUnroll", retry_batch as u32)
             .resident_blocks(if is_lean { BLOCKS_AT_ONCE as u32 } else { 1 });
         let ((kept_args, kept_items), (reduced_args, reduced_items)) =
             (args::Walk::new(kept, outputs), args::Walk::new(reduced, width / outputs));
