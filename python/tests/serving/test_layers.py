@@ -12,6 +12,9 @@ from tiny import CASES, FUSED, GPTQ, HIDDEN, SIZES, VOCABULARY, write_case
 
 import skinnygemm as sg
 
+# These models are sound, whatever vLLM adds to their configs.
+pytestmark = pytest.mark.filterwarnings("error::skinnygemm.CheckpointWarning")
+
 
 @pytest.fixture(scope="module")
 def models(tmp_path_factory):

@@ -164,7 +164,7 @@ def replaced(layer, writer, *shape):
         ("dense", without(K), r"qkv_proj: the checkpoint lacks its parts \['.*k'"),
         ("gptq", without(K), "qkv_proj: the checkpoint has no weight for its rows from 96 on"),
         ("gptq", without(f"{BLOCK}.mlp.down_proj"), "down_proj: no weight came for it"),
-        ("gptq", without(f"{Q}.scales"), 'qkv_proj: "model.safetensors": .*its scales are missing'),
+        ("gptq", without(f"{Q}.scales"), 'qkv_proj.qweight": its scales are missing'),
         ("gptq-act-order-f16", without(f"{Q}.g_idx"), "g_idx is missing"),
         ("gptq", lambda it: it.update({f"{Q}.smooth": torch.ones(96)}), "a tensor 'smooth' for it"),
         ("gptq-fused-on-disk", lambda it: it.update({f"{BLOCK}.mlp.down_proj.bias": torch.ones(96)}), "'bias' for it"),

@@ -100,6 +100,8 @@ const KEYS: [(Meaning, &str); 17] = [
     ),
     // Bookkeeping.
     (Harmless, "producer quant_library model_name_or_path model_file_base_name global_compression_ratio"),
+    // vLLM adds these to a model's config, to split the scales of attention between GPUs.
+    (Harmless, "total_num_heads total_num_kv_heads"),
 ];
 
 static MEANINGS: LazyLock<HashMap<&str, Meaning>> = LazyLock::new(|| {

@@ -221,10 +221,10 @@ fn element_trials(Subject { device, present, random_cases, thinning, .. }: Subje
 }
 
 fn is_core(target: Target, name: &str) -> bool {
-    let (target, test) = (target.to_string(), name.rsplit("::").next().unwrap_or(name));
-    let starts: &[&str] = match &*target {
-        "cpu" => &UNDER_QEMU,
-        _ if target.starts_with("gfx") && !WHOLE_AMD_MODELS.contains(&&*target) => &AMD_DIFFERENCES,
+    let test = name.rsplit("::").next().unwrap_or(name);
+    let starts: &[&str] = match &*target.to_string() {
+        _ if !target.is_gpu() => &UNDER_QEMU,
+        model if model.starts_with("gfx") && !WHOLE_AMD_MODELS.contains(&model) => &AMD_DIFFERENCES,
         _ => return true,
     };
     starts.iter().any(|start| test.starts_with(start))

@@ -44,7 +44,7 @@ impl Set {
             let runs = match self {
                 Set::Sample => is_sampled,
                 // For the GPUs, the sample has run before.
-                Set::Core => is_core(trial.name()) || (is_sampled && target.to_string() == "cpu"),
+                Set::Core => is_core(trial.name()) || (is_sampled && !target.is_gpu()),
                 Set::All => true,
             };
             if runs { trial } else { trial.with_ignored_flag(true) }
