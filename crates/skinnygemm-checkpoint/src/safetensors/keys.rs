@@ -30,7 +30,7 @@ use Meaning::{Harmless, Refused, Used};
 const ROTATION: Meaning = Refused("a rotation of the activations");
 const LOW_RANK: Meaning = Refused("a low-rank term beside the weights");
 
-const KEYS: [(Meaning, &str); 17] = [
+const KEYS: &[(Meaning, &str)] = &[
     // The method and the layout.
     (
         Used,
