@@ -138,9 +138,9 @@ impl Object {
         Self::child(self.find(key)?)
     }
 
-    /// Those of its values that are objects.
-    pub(crate) fn objects(&self) -> Vec<Self> {
-        self.members().filter_map(Self::child).collect()
+    /// The objects that the one under `key` holds, such as the groups of a config. None if that is absent.
+    pub(crate) fn objects_in(&self, key: &str) -> Vec<Self> {
+        self.object(key).iter().flat_map(Self::members).filter_map(Self::child).collect()
     }
 
     /// Any value as text in lower case.

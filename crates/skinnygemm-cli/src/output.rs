@@ -24,7 +24,9 @@ impl Output {
     pub fn new(path: &Option<PathBuf>, inputs: impl FnOnce() -> Outcome<Vec<PathBuf>>) -> Outcome<Option<Self>> {
         let Some(path) = path else { return Ok(None) };
         let refusal = |cause: &dyn Display| Failure::input(format!("cannot write {path:?}: {cause}"));
-        if identity(path).is_some() && inputs()?.iter().any(|input| identity(input) == identity(path)) {
+        if let Some(own) = identity(path)
+            && inputs()?.iter().any(|input| identity(input) == Some(own))
+        {
             return Err(refusal(&"the command reads that file; name another"));
         }
         let output = Self(path.canonicalize().or_else(|_| std::path::absolute(path)).map_err(|cause| refusal(&cause))?);

@@ -54,9 +54,8 @@ fn scheme(weights: &Object) -> Result<Scheme> {
 }
 
 fn schemes(keys: &Object) -> Result<Vec<Scheme>> {
-    let (groups, mut all) =
-        (keys.object("config_groups").map(|groups| groups.objects()).unwrap_or_default(), Vec::new());
-    for weights in groups.iter().filter_map(|group| group.object("weights")) {
+    let mut all = Vec::new();
+    for weights in keys.objects_in("config_groups").iter().filter_map(|group| group.object("weights")) {
         all.extend(Some(scheme(&weights)?).filter(|scheme| !all.contains(scheme)));
         if all.len() > MOST_SCHEMES {
             return Err(keys.error(format_args!("it has more than the limit of {MOST_SCHEMES} different groups")));

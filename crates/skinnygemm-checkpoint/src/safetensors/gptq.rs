@@ -83,8 +83,7 @@ fn read_awq_zeros(tensor: &Tensor, shape: [usize; 2], nibbles: Nibbles, has_zero
 
 /// The value of the whole model, then those of single modules. A layer's shapes say which one it has.
 fn candidates(keys: &Object, names: &[&str]) -> Result<Vec<i64>> {
-    let overrides =
-        ["dynamic", "extra_config"].into_iter().filter_map(|key| keys.object(key)).flat_map(|it| it.objects());
+    let overrides = ["dynamic", "extra_config"].into_iter().flat_map(|key| keys.objects_in(key));
     let mut values = Vec::new();
     for object in [keys.clone()].into_iter().chain(overrides) {
         for name in names {
@@ -113,7 +112,7 @@ impl Options {
         let in_meta = keys.object("meta").map(|meta| meta.flag("static_groups")).transpose()?.flatten();
         let is_shuffled = keys.flag("desc_act")? == Some(true) && keys.flag("static_groups")?.or(in_meta) != Some(true);
         // An override may turn it off for a module.
-        let overrides = keys.object("dynamic").map(|it| it.objects()).unwrap_or_default();
+        let overrides = keys.objects_in("dynamic");
         let is_in_order = |it: &Object| {
             matches!((it.flag("desc_act"), it.flag("static_groups")), (Ok(Some(false)), _) | (_, Ok(Some(true))))
         };

@@ -121,8 +121,8 @@ pub(super) fn is_off(value: &Value) -> bool {
 
 /// The config, and each object within it whose keys are those of the table.
 pub(super) fn levels(config: &Object) -> impl Iterator<Item = Object> {
-    let holders = ["dynamic", "extra_config", "quantized_layers", "config_groups"].map(|key| config.object(key));
-    let held = holders.into_iter().flatten().flat_map(|holder| holder.objects());
+    let holders = ["dynamic", "extra_config", "quantized_layers", "config_groups"];
+    let held = holders.into_iter().flat_map(|key| config.objects_in(key));
     let with_weights = held.flat_map(|group| [group.object("weights"), Some(group)]).flatten();
     [config.clone()].into_iter().chain(config.object("export")).chain(with_weights)
 }

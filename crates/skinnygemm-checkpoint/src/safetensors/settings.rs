@@ -119,7 +119,7 @@ fn layout(keys: &Object, names: &[&str], known: &[&'static str]) -> Result<&'sta
 }
 
 fn check_compressed(keys: &Object) -> Result<(), String> {
-    let groups = keys.object("config_groups").map(|groups| groups.objects()).unwrap_or_default();
+    let groups = keys.objects_in("config_groups");
     groups.iter().chain([keys]).try_for_each(|group| layout(group, &["format"], &COMPRESSED_FORMATS).map(drop))?;
     keys.object("sparsity_config").map_or(Ok(""), |sparsity| layout(&sparsity, &["format"], &["dense"]))?;
     Ok(())
@@ -135,7 +135,7 @@ fn check_transforms(keys: &Object) -> Result<(), String> {
         if config.get("config_groups").is_none() {
             return Err(refusal("transform_config", keys.get("transform_config").expect("it is an object")));
         }
-        let transforms = config.object("config_groups").map(|it| it.objects()).unwrap_or_default();
+        let transforms = config.objects_in("config_groups");
         let mut uses = transforms.iter().filter_map(|transform| transform.get("apply")?.as_array()).flatten();
         let is_folded = |it: &Value| it["location"].as_str().is_some_and(|location| location.starts_with("weight"));
         uses.find(|it| !is_folded(it)).map_or(Ok(()), |online| Err(refusal("transform_config", online)))?;

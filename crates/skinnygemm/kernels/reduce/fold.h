@@ -40,7 +40,7 @@ struct Folder {
     } else {
       const Total term = next - excess, sum = total + term, added = sum - total - term;
       total = sum;
-      excess = added - added == 0 ? added : 0;
+      excess = is_finite(added) ? added : 0;
     }
   }
 
