@@ -33,7 +33,7 @@ constexpr Isa kIsa = Isa::nvidia;
 #endif
 
 // A warp is 32 lanes on every target. A wave of 64 holds two, which must reach each collective primitive together.
-constexpr u32 kLanes = 32, kTwins = Isa::cdna2 <= kIsa && kIsa <= Isa::cdna4 ? 2 : 1, kWave = kTwins * kLanes;
+constexpr u32 kLanes = 32, kWarpsPerWave = Isa::cdna2 <= kIsa && kIsa <= Isa::cdna4 ? 2 : 1, kWave = kWarpsPerWave * kLanes;
 
 // The flavour of FP8 that the instructions take, if there are any.
 constexpr bool kIsFnuz = kIsa == Isa::cdna3;
@@ -51,14 +51,14 @@ constexpr u32 kResults = 256 / kWave;
 }  // namespace sg
 
 #if defined(SG_HOST_MODEL)
-#include "arch/host.h"
+#include "arch/host/core.h"
 #elif defined(SG_AMD)
-#include "arch/amd.h"
+#include "arch/amd/core.h"
 #else
-#include "arch/nvidia.h"
+#include "arch/nvidia/core.h"
 #endif
 
 #ifdef SG_AMD
-#include "arch/amd_numbers.h"
-#include "arch/amd_matrices.h"
+#include "arch/amd/numbers.h"
+#include "arch/amd/mma.h"
 #endif

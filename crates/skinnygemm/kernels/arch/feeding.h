@@ -1,7 +1,7 @@
 // The primitives that only the fed tile kernel needs. nvidia_feeding.h documents them.
 #pragma once
 
-#include "arch/tiles.h"
+#include "arch/hopper.h"
 
 #ifdef SG_HOST_MODEL
 #include "arch/host_feeding.h"

@@ -5,12 +5,12 @@
 namespace sg {
 
 template <u32 kRegisters>
-void shed_registers() {}
+void setmaxnreg_dec() {}
 
 template <u32 kRegisters>
-void claim_registers() {}
+void setmaxnreg_inc() {}
 
-__attribute__((noinline)) inline void store_transposed(u32 shared_row, const Vector& v) {
+__attribute__((noinline)) inline void stmatrix_trans(u32 shared_row, const Vector& v) {
   host::Warp& warp = host::warp();
   warp.rows[host::lane()] = host::in_shared(shared_row, sizeof(Vector));
   warp.a[host::lane()] = v;
@@ -23,15 +23,15 @@ __attribute__((noinline)) inline void store_transposed(u32 shared_row, const Vec
   });
 }
 
-inline void publish_to_copies() {}
+inline void fence_proxy_async() {}
 
-inline void store_box(const TensorMap& map, u32 column, u32 row, u32 from) {
+inline void tma_store(const TensorMap& map, u32 column, u32 row, u32 from) {
   host::Fiber& fiber = host::self();
   if (fiber.stores == host::kMostStores) host::fault("too many stores in flight");
   fiber.storing[fiber.stores++] = {&map, column, row, from};
 }
 
-inline void await_stores() {
+inline void tma_store_wait() {
   host::Fiber& fiber = host::self();
   for (; fiber.stores > 0; fiber.stores--) {
     const auto [map, column, row, from] = fiber.storing[fiber.stores - 1];

@@ -90,8 +90,8 @@ SG_DEVICE void convert(const ConvertArgs& args) {
   constexpr u32 kThreads = C::kWarps * kLanes, kIn = size_of(C::kIn), kOut = size_of(C::kOut);
   constexpr bool kSharesScale = C::kQuantizes && C::kUniform && C::kWidth > 1;
   const u64 first = u64(block_x()) * kThreads * C::kUnroll + thread_index();
-  release_dependents();
-  await_producer();
+  launch_dependents();
+  grid_dependency_wait();
 
   Elements<kIn, C::kWidth> in[C::kUnroll];
   Grid grids[C::kUnroll];

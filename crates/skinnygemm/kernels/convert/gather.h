@@ -18,8 +18,8 @@ SG_DEVICE void gather(const GatherArgs& args) {
   using Element = Word<C::kSize>;
   const u32 place = block_x() * C::kWarps * kLanes + thread_index();
   const u32 column = place < args.k ? load_constant<u32>(args.columns + u64(place) * 4) : 0;
-  release_dependents();
-  await_producer();
+  launch_dependents();
+  grid_dependency_wait();
   for (u32 first = block_y() * C::kRows; first < args.m && place < args.k; first += grid_y() * C::kRows) {
     Element values[C::kRows] = {};
     SG_UNROLL

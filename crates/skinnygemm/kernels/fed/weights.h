@@ -1,9 +1,9 @@
 // A warp's strips of a stage, in the form that the rings of the tile kernel give theirs.
 #pragma once
 
-#include "decode/dense_ring.h"
-#include "decode/packed_ring.h"
-#include "fed/stages.h"
+#include "pipeline/dense_loader.h"
+#include "pipeline/packed_loader.h"
+#include "pipeline/stages.h"
 
 namespace sg {
 
@@ -21,7 +21,7 @@ class FedRows {
   const u32 warp, lane;
 
  public:
-  using Strip = typename DenseRing<C>::Strip;
+  using Strip = typename DenseLoader<C>::Strip;
   using Slices = Strip;
   static_assert(C::kStripBytes == kStripRows * kLineBytes);
 
@@ -36,14 +36,14 @@ class FedRows {
 template <class C>
 class FedCodes {
   using Group = typename Packed<C>::Group;
-  using Codes = typename PackedRing<C>::Slices;
+  using Codes = typename PackedLoader<C>::Slices;
 
   const u32 warp, lane;
   // A row that is one group has it in no stage.
   Group whole[C::kStrips];
 
  public:
-  using Strip = typename PackedRing<C>::Strip;
+  using Strip = typename PackedLoader<C>::Strip;
 
   struct Slices {
     static constexpr Type kType = Codes::kType;
@@ -51,17 +51,17 @@ class FedCodes {
     Group whole;
     u32 scales, zeros;
 
-    SG_DEVICE Decoder<C> span(u32 index) const {
-      if constexpr (C::kGroup == 0) return Decoder<C>(whole);
+    SG_DEVICE Dequantizer<C> span(u32 index) const {
+      if constexpr (C::kGroup == 0) return Dequantizer<C>(whole);
       constexpr u32 kSpansOfGroup = max(min(u32(C::kGroup), u32(C::kStep)) / C::kSpan, 1u);
       const u32 row = index / kSpansOfGroup * kStripRows;
       Group group = {};
       group.scales.bits = shared<decltype(group.scales.bits)>(scales + row * size_of(C::kScale));
       if constexpr (C::kHasZeros) group.zeros = shared<u16>(zeros + row);
-      return Decoder<C>(group);
+      return Dequantizer<C>(group);
     }
 
-    SG_DEVICE Vector operand(const Decoder<C>& span, u32 slice) const { return codes.operand(span, slice); }
+    SG_DEVICE Vector operand(const Dequantizer<C>& span, u32 slice) const { return codes.operand(span, slice); }
   };
 
   SG_DEVICE FedCodes(const TileArgs& args, u32 first_strip, u32 warp, u32 lane) : warp(warp), lane(lane) {
@@ -73,7 +73,7 @@ class FedCodes {
     }
   }
 
-  SG_DEVICE Decoder<C> row(u32 s) const { return Decoder<C>(whole[s]); }
+  SG_DEVICE Dequantizer<C> row(u32 s) const { return Dequantizer<C>(whole[s]); }
 
   SG_DEVICE Slices slices(u32 stage, u32 s) const {
     const StripPlace<C> place(warp, s);

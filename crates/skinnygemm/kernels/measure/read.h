@@ -16,7 +16,7 @@ struct ReadArgs {
 template <class C>
 SG_DEVICE void read_only(const ReadArgs& args) {
   constexpr u32 kThreads = C::kWarps * kLanes, kInFlight = 4;
-  release_dependents();
+  launch_dependents();
   const u64 threads = u64(grid_x()) * kThreads;
   u32 digest = 0;
   for (u64 first = block_x() * kThreads + thread_index(); first < args.vectors; first += kInFlight * threads) {
@@ -28,7 +28,7 @@ SG_DEVICE void read_only(const ReadArgs& args) {
     SG_UNROLL
     for (u32 i = 0; i < kInFlight; i++) digest ^= v[i].word[0] ^ v[i].word[1] ^ v[i].word[2] ^ v[i].word[3];
   }
-  await_producer();
+  grid_dependency_wait();
   if (digest == 1 && args.sink) store(args.sink, digest);
 }
 

@@ -53,7 +53,7 @@ SG_DEVICE void reduce(const ReduceArgs& args, u32 wanted = ~0u) {
   // Behind the cells of the tree.
   const u32 flag = shared_memory() + kOutputs * kThreads * sizeof(Total);
   if (kWatches && thread == 0) shared<u32>(flag) = false;
-  if constexpr (!kShrinks) release_dependents(), await_producer();
+  if constexpr (!kShrinks) launch_dependents(), grid_dependency_wait();
 
   Total totals[kOutputs], excess[kOutputs] = {};
   SG_UNROLL

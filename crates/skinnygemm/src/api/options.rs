@@ -86,8 +86,8 @@ impl Options<'_> {
         let load = |problem: &P| {
             let selection = select(problem)?;
             observe::planned(problem, &selection, self.observer);
-            let (kernel, offer) = selection.winner();
-            Ok((kernel, offer.method.load(device)?))
+            let (kernel, candidate) = selection.winner();
+            Ok((kernel, candidate.method.load(device)?))
         };
         Plans::get(P::plans(), (problem, device, self.request.clone()), load).map(Some)
     }

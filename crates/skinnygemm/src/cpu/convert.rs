@@ -5,12 +5,12 @@ use std::ops::Range;
 use super::elements::{CHUNK, Carrier, Run, read, read_floats, write, write_floats};
 use super::simd::Simd;
 use super::work::Routine;
-use super::{Kernels, offer, require_level, slowdown};
+use super::{Kernels, candidate, require_level, slowdown};
 use crate::dtype::DType;
 use crate::error::Result;
 use crate::ops::convert::{Conversion, ConvertCall, ConvertProblem};
 use crate::ops::walk::{OUT, SCALE, Walk, X, ZERO};
-use crate::plan::{Kernel, Launcher, Offer, Precision, Queue};
+use crate::plan::{Candidate, Kernel, Launcher, Precision, Queue};
 use crate::target::{Level, Target};
 use crate::threads::Pool;
 
@@ -31,9 +31,9 @@ impl Kernel<ConvertProblem> for Convert {
         self.0.name()
     }
 
-    fn offers(&self, _: &ConvertProblem, target: &Target) -> Result<Vec<Offer<ConvertProblem>>, String> {
+    fn candidates(&self, _: &ConvertProblem, target: &Target) -> Result<Vec<Candidate<ConvertProblem>>, String> {
         require_level(self.0, target)?;
-        Ok(offer(slowdown(self.0), Precision { elementwise: true, ..Precision::default() }, *self))
+        Ok(candidate(slowdown(self.0), Precision { elementwise: true, ..Precision::default() }, *self))
     }
 }
 

@@ -1,9 +1,9 @@
 //! Puts the columns of x in the order of an act-order weight.
 
-use super::{Kernels, offer};
+use super::{Kernels, candidate};
 use crate::error::Result;
 use crate::ops::gather::{GatherCall, GatherProblem};
-use crate::plan::{Kernel, Launcher, Offer, Precision, Queue};
+use crate::plan::{Candidate, Kernel, Launcher, Precision, Queue};
 use crate::target::Target;
 use crate::threads::Pool;
 use crate::weight::NO_COLUMN;
@@ -18,8 +18,8 @@ impl Kernel<GatherProblem> for Gather {
         "gather"
     }
 
-    fn offers(&self, _: &GatherProblem, _: &Target) -> Result<Vec<Offer<GatherProblem>>, String> {
-        Ok(offer(1.0, Precision::default(), Gather))
+    fn candidates(&self, _: &GatherProblem, _: &Target) -> Result<Vec<Candidate<GatherProblem>>, String> {
+        Ok(candidate(1.0, Precision::default(), Gather))
     }
 }
 

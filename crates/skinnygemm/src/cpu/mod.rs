@@ -25,7 +25,7 @@ pub(crate) use reduce::REDUCE;
 
 use crate::error::Result;
 use crate::ops::Operation;
-use crate::plan::{Kernel, Launcher, Method, Offer, Precision};
+use crate::plan::{Candidate, Kernel, Launcher, Method, Precision};
 use crate::target::{Level, Processor, Target};
 use crate::tensor::Device;
 
@@ -54,8 +54,12 @@ impl<P: Operation, L: Launcher<P> + Clone + 'static> Method<P> for Builtin<L> {
     }
 }
 
-fn offer<P: Operation>(cost: f64, precision: Precision, launcher: impl Launcher<P> + Clone + 'static) -> Vec<Offer<P>> {
-    vec![Offer::new(&[], cost, precision, Builtin(launcher))]
+fn candidate<P: Operation>(
+    cost: f64,
+    precision: Precision,
+    launcher: impl Launcher<P> + Clone + 'static,
+) -> Vec<Candidate<P>> {
+    vec![Candidate::new(&[], cost, precision, Builtin(launcher))]
 }
 
 fn level_of(target: &Target) -> Level {

@@ -6,7 +6,7 @@ use crate::dtype::DType;
 use crate::error::Result;
 use crate::jit::Source;
 use crate::ops::convert::{ConvertCall, ConvertProblem};
-use crate::plan::{Kernel, Launcher, Method, Offer, Precision, Queue};
+use crate::plan::{Candidate, Kernel, Launcher, Method, Precision, Queue};
 use crate::target::Target;
 use crate::tensor::Device;
 
@@ -24,21 +24,21 @@ impl Kernel<ConvertProblem> for Convert {
         "convert"
     }
 
-    fn offers(&self, problem: &ConvertProblem, target: &Target) -> Result<Vec<Offer<ConvertProblem>>, String> {
+    fn candidates(&self, problem: &ConvertProblem, target: &Target) -> Result<Vec<Candidate<ConvertProblem>>, String> {
         let widths = problem.has_vectors.then_some(problem.conversion.vector_len()).into_iter().chain([1]);
-        let offer = |(width, unroll): (usize, usize)| {
+        let candidate = |(width, unroll): (usize, usize)| {
             let blocks = (1usize << problem.magnitude.saturating_sub(1)) / (width * unroll * WARPS * 32);
             let fills = unroll == 1 || blocks >= LEAST_BLOCKS * target.multiprocessors() as usize;
             let cost = (1.0 + 4.0 / width as f64) * if fills { 1.0 + 0.1 / unroll as f64 } else { 1.2 };
             let (config, precision) = ([("width", width as u32), ("unroll", unroll as u32)], Precision::default());
-            Offer::new(
+            Candidate::new(
                 &config,
                 cost,
                 Precision { elementwise: true, ..precision },
                 Shape { problem: *problem, width, unroll },
             )
         };
-        Ok(widths.flat_map(|width| UNROLLS.map(|unroll| (width, unroll))).map(offer).collect())
+        Ok(widths.flat_map(|width| UNROLLS.map(|unroll| (width, unroll))).map(candidate).collect())
     }
 }
 

@@ -70,7 +70,7 @@ mod tests {
 
     #[test]
     fn the_kernels_have_each_field_where_it_is_said_to_be() {
-        let headers = ["decode/skinny.h", "fed/fed.h", "linear/panels.h", "convert/gather.h"];
+        let headers = ["gemm/skinny.h", "gemm/warp_specialized.h", "gemm/panels.h", "convert/gather.h"];
         let mut text = headers.map(|header| format!("#include \"{header}\"\n")).concat() + "#include <type_traits>\n";
         for args in ["LinearArgs", "SkinnyArgs", "TileArgs", "FedArgs", "PanelArgs", "GatherArgs"] {
             let (size, fields) = crate::gpu::fields_of(args).unwrap();

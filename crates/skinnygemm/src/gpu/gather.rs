@@ -5,7 +5,7 @@ use crate::driver::Grid;
 use crate::error::Result;
 use crate::jit::Source;
 use crate::ops::gather::{GatherCall, GatherProblem};
-use crate::plan::{Kernel, Launcher, Method, Offer, Precision, Queue};
+use crate::plan::{Candidate, Kernel, Launcher, Method, Precision, Queue};
 use crate::target::Target;
 use crate::tensor::Device;
 
@@ -26,9 +26,9 @@ impl Kernel<GatherProblem> for Gather {
         "gather"
     }
 
-    fn offers(&self, problem: &GatherProblem, _: &Target) -> Result<Vec<Offer<GatherProblem>>, String> {
+    fn candidates(&self, problem: &GatherProblem, _: &Target) -> Result<Vec<Candidate<GatherProblem>>, String> {
         let source = Source::new("convert/gather.h", "gather", "GatherArgs", WARPS as u32).number("kRows", ROWS as u32);
-        Ok(vec![Offer::new(&[], 1.0, Precision::default(), source.number("kSize", problem.0 as u32))])
+        Ok(vec![Candidate::new(&[], 1.0, Precision::default(), source.number("kSize", problem.0 as u32))])
     }
 }
 

@@ -8,7 +8,7 @@ use crate::driver::Grid;
 use crate::error::Result;
 use crate::jit::Source;
 use crate::ops::{Problem, WeightClass};
-use crate::plan::{Config, Kernel, Offer, Precision};
+use crate::plan::{Candidate, Config, Kernel, Precision};
 use crate::target::Target;
 use crate::weight::STRIP_ROWS;
 
@@ -35,7 +35,7 @@ impl Kernel for Generic {
         gpu_of(target).is_amd()
     }
 
-    fn offers(&self, problem: &Problem, target: &Target) -> Result<Vec<Offer>, String> {
+    fn candidates(&self, problem: &Problem, target: &Target) -> Result<Vec<Candidate>, String> {
         if problem.invariant && Ring::new(problem, gpu_of(target)).is_ok() {
             return Err("the order of this batch-invariant call is the skinny kernel's".into());
         }
@@ -44,7 +44,7 @@ impl Kernel for Generic {
         }
         let tokens: u32 = if problem.m == 1 { 1 } else { 4 };
         let passes = problem.m.div_ceil(tokens as usize);
-        let source = Source::new("linear/generic.h", "generic", "LinearArgs", WARPS);
+        let source = Source::new("gemm/generic.h", "generic", "LinearArgs", WARPS);
         let source = with_x_group(with_epilogue(source, problem), problem.x_group);
         let source = with_format(source, &problem.weight).dtype("kX", problem.x.dtype).number("kTokens", tokens);
         let source = source.flag("kShrinks", super::has_tiny_global_scale(problem));
@@ -53,7 +53,7 @@ impl Kernel for Generic {
         let at_once = target.multiprocessors() as usize * if tokens == 1 { 2 } else { 1 };
         let waves = (problem.n.div_ceil(STRIP_ROWS) * passes).div_ceil(at_once);
         let column_us = if let WeightClass::Dense { .. } = problem.weight { DENSE_COLUMN_US } else { PACKED_COLUMN_US };
-        Ok(vec![Offer {
+        Ok(vec![Candidate {
             config: Config([("tokens", tokens)][..].into()),
             cost: rates::LAUNCH_US + waves as f64 * problem.k as f64 * column_us,
             precision: Precision::default(),

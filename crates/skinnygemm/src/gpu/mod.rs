@@ -30,7 +30,7 @@ use crate::weight::STRIP_ROWS;
 
 pub(crate) const LINEAR: &[&dyn Kernel] = &[&skinny::Skinny, &tile::Tile, &blas::Blas, &generic::Generic];
 
-/// The columns that `kernels/linear/reader.h` reads at a time.
+/// The columns that `kernels/format/reader.h` reads at a time.
 const PATCH_COLUMNS: usize = 64;
 /// The contract lets a weight be rounded to 16 bits only above this M.
 const MOST_EXACT_TOKENS: usize = 16;
@@ -119,7 +119,7 @@ fn with_format(source: Source, weight: &WeightClass) -> Source {
     }
 }
 
-/// Adds the constants of `kernels/common/epilogue.h`.
+/// Adds the constants of `kernels/epilogue/epilogue.h`.
 fn with_epilogue(source: Source, problem: &Problem) -> Source {
     let out = problem.out.dtype;
     let source = source.flag("kScaled", problem.scaled).flag("kFused", problem.fused).flag("kGated", problem.gated);

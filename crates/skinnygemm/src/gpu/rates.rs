@@ -1,4 +1,4 @@
-//! Rough rates for the cost rules, per multiprocessor and microsecond, from an H100. They only have to rank offers.
+//! Rough rates for the cost rules, per multiprocessor and microsecond, from an H100. They only have to rank candidates.
 //! AMD's targets use the same.
 
 use crate::ops::Problem;

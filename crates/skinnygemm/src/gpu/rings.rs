@@ -59,7 +59,7 @@ impl Ring {
 
     /// Those of `depths` that are of use. A copy that lands at once needs only one slot.
     pub(super) fn depths(&self, depths: RangeInclusive<u32>) -> RangeInclusive<u32> {
-        if self.gpu.has_background_copies() { depths } else { 1..=1 }
+        if self.gpu.has_cp_async() { depths } else { 1..=1 }
     }
 
     pub(super) fn format(&self) -> Option<Format> {
@@ -191,6 +191,6 @@ impl Ring {
             .number("kEarly", early)
             .number("kStep", self.step)
             .number("kSpan", self.span())
-            .number("kTokenTiles", token_tiles)
+            .number("kTokenFragments", token_tiles)
     }
 }

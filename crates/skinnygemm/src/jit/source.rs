@@ -8,60 +8,60 @@ macro_rules! embed {
 
 /// Every file under `kernels/`, by the name that includes it.
 pub(crate) const HEADERS: &[(&str, &str)] = embed![
-    "arch/amd.h",
-    "arch/amd_matrices.h",
-    "arch/amd_numbers.h",
-    "arch/amd_tiles.h",
+    "arch/amd/core.h",
+    "arch/amd/mma.h",
+    "arch/amd/numbers.h",
+    "arch/amd/hopper.h",
     "arch/arch.h",
     "arch/feeding.h",
-    "arch/host.h",
-    "arch/host_amd.h",
+    "arch/host/core.h",
+    "arch/host/amd.h",
     "arch/host_feeding.h",
-    "arch/host_fibers.h",
-    "arch/host_numbers.h",
-    "arch/host_nvidia.h",
-    "arch/host_scheduler.h",
-    "arch/host_tiles.h",
-    "arch/nvidia.h",
+    "arch/host/fibers.h",
+    "arch/host/numbers.h",
+    "arch/host/nvidia.h",
+    "arch/host/scheduler.h",
+    "arch/host/hopper.h",
+    "arch/nvidia/core.h",
     "arch/nvidia_feeding.h",
-    "arch/nvidia_tiles.h",
-    "arch/tiles.h",
+    "arch/nvidia/hopper.h",
+    "arch/hopper.h",
     "common/casts.h",
-    "common/epilogue.h",
+    "epilogue/epilogue.h",
     "common/numbers.h",
     "common/operands.h",
-    "common/packed.h",
+    "format/packed.h",
     "common/walk.h",
     "convert/convert.h",
     "convert/gather.h",
-    "decode/codes.h",
-    "decode/dense_ring.h",
-    "decode/packed_ring.h",
-    "decode/products.h",
-    "decode/reduce.h",
-    "decode/rows.h",
-    "decode/skinny.h",
-    "decode/tokens.h",
-    "fed/fed.h",
-    "fed/feeder.h",
-    "fed/stages.h",
+    "format/dequantizer.h",
+    "pipeline/dense_loader.h",
+    "pipeline/packed_loader.h",
+    "pipeline/mma_skinny.h",
+    "epilogue/split_k.h",
+    "pipeline/rows.h",
+    "gemm/skinny.h",
+    "pipeline/x_loader.h",
+    "gemm/warp_specialized.h",
+    "pipeline/producer.h",
+    "pipeline/stages.h",
     "fed/weights.h",
-    "fed/workers.h",
-    "fed/writer.h",
-    "linear/generic.h",
-    "linear/panels.h",
-    "linear/reader.h",
+    "pipeline/consumers.h",
+    "epilogue/tma_store.h",
+    "gemm/generic.h",
+    "gemm/panels.h",
+    "format/reader.h",
     "measure/read.h",
     "reduce/fold.h",
     "reduce/reduce.h",
-    "tile/finish.h",
-    "tile/floats.h",
+    "epilogue/staged.h",
+    "gemm/simt.h",
     "tile/group_engine.h",
-    "tile/group_products.h",
-    "tile/jobs.h",
-    "tile/step.h",
-    "tile/tile.h",
-    "tile/warp_engine.h",
+    "pipeline/wgmma.h",
+    "pipeline/scheduler.h",
+    "pipeline/step.h",
+    "gemm/multistage.h",
+    "pipeline/mma_sync.h",
 ];
 
 /// One instance of a kernel template.
@@ -88,7 +88,7 @@ impl Source {
 
     /// Adds warps to the block that `kWarps` does not count.
     pub(crate) fn helpers(self, warps: u32) -> Self {
-        Self { warps: self.warps + warps, ..self }.number("kHelpers", warps)
+        Self { warps: self.warps + warps, ..self }.number("kProducerWarps", warps)
     }
 
     fn constant(mut self, kind: &str, name: &str, value: impl Display) -> Self {
@@ -153,9 +153,9 @@ mod tests {
     /// No run has been seen to fail without it, so only the text can tell.
     #[test]
     fn stores_from_other_blocks_are_acquired_at_the_scope_of_the_cluster() {
-        let (_, text) = HEADERS.iter().find(|(name, _)| *name == "arch/nvidia.h").unwrap();
+        let (_, text) = HEADERS.iter().find(|(name, _)| *name == "arch/nvidia/core.h").unwrap();
         let body = |function: &str| text.split_once(function).unwrap().1.split_once("\n}\n").unwrap().0;
-        assert!(body("void await_mailbox(").contains("has_arrived("));
-        assert!(body("bool has_arrived(").contains("mbarrier.try_wait.parity.acquire.cluster"));
+        assert!(body("void mbarrier_wait_cluster(").contains("mbarrier_try_wait_cluster("));
+        assert!(body("bool mbarrier_try_wait_cluster(").contains("mbarrier.try_wait.parity.acquire.cluster"));
     }
 }

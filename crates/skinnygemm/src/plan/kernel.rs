@@ -27,7 +27,7 @@ pub(crate) trait Kernel<P: Operation = Problem>: Sync {
     }
 
     /// Its legal configurations, or the reason that it has none.
-    fn offers(&self, problem: &P, target: &Target) -> Result<Vec<Offer<P>>, String>;
+    fn candidates(&self, problem: &P, target: &Target) -> Result<Vec<Candidate<P>>, String>;
 }
 
 /// Named numbers that tell a family's configurations apart.
@@ -40,13 +40,13 @@ impl fmt::Display for Config {
     }
 }
 
-/// How an entry of [`Offer::copies`] starts if it is the weight.
+/// How an entry of [`Candidate::copies`] starts if it is the weight.
 pub(crate) const WEIGHT_COPY: &str = "the weight";
 
 /// One way to run a problem. It honours every option of the call.
-pub(crate) struct Offer<P: Operation = Problem> {
+pub(crate) struct Candidate<P: Operation = Problem> {
     pub config: Config,
-    /// Ranks the offers for one problem, lowest first. On a GPU it is an estimate in microseconds.
+    /// Ranks the candidates for one problem, lowest first. On a GPU it is an estimate in microseconds.
     pub cost: f64,
     pub precision: Precision,
     /// Each operand that is written to other memory on the way.
@@ -54,8 +54,8 @@ pub(crate) struct Offer<P: Operation = Problem> {
     pub method: Box<dyn Method<P>>,
 }
 
-impl<P: Operation> Offer<P> {
-    /// An offer that copies nothing.
+impl<P: Operation> Candidate<P> {
+    /// A candidate that copies nothing.
     pub(crate) fn new(
         config: &[(&'static str, u32)],
         cost: f64,
@@ -77,7 +77,7 @@ pub(crate) trait Method<P: Operation = Problem> {
         Vec::new()
     }
 
-    /// Asks the device for what a target cannot tell, without compiling. An error passes the turn to the next offer.
+    /// Asks the device for what a target cannot tell, without compiling. An error passes the turn to the next candidate.
     fn check(&self, _device: Device) -> Result<()> {
         Ok(())
     }
@@ -103,6 +103,6 @@ impl Queue<'_> {
 /// A loaded method.
 pub(crate) trait Launcher<P: Operation = Problem> {
     /// # Safety
-    /// `call` must have the problem that the offer was made for, must not be empty, and its addresses must be valid.
+    /// `call` must have the problem that the candidate was made for, must not be empty, and its addresses must be valid.
     unsafe fn launch(&self, call: &P::Call<'_>, queue: &Queue<'_>) -> Result<()>;
 }

@@ -1,12 +1,12 @@
-//! Ranks the kernels' offers under the caller's wishes.
+//! Ranks the kernels' candidates under the caller's options.
 
 use std::collections::BTreeSet;
 use std::fmt::Display;
 use std::sync::Arc;
 
 use super::explanation::{Plan, Rejection};
-use super::kernel::{Kernel, Offer, WEIGHT_COPY};
-use super::wish::Wish;
+use super::kernel::{Candidate, Kernel, WEIGHT_COPY};
+use super::overrides::Override;
 use crate::dtype::DType;
 use crate::error::{ErrorKind, Result, ensure, error, list, quote};
 use crate::ops::{Operation, Signature};
@@ -22,40 +22,40 @@ pub(crate) struct Request {
     pub strict: bool,
 }
 
-/// A kernel's offers that the request permits, or the reason that there is none.
+/// A kernel's candidates that the request permits, or the reason that there is none.
 fn permitted<P: Operation>(
     kernel: &dyn Kernel<P>,
     problem: &P,
     target: &Target,
-    wish: Option<&Wish<'_>>,
+    asked: Option<&Override<'_>>,
     strict: bool,
-) -> Result<Vec<Offer<P>>, String> {
-    if let Some(wish) = wish.filter(|wish| wish.name != kernel.name()) {
-        return Err(format!("the call asks for {}", wish.name));
+) -> Result<Vec<Candidate<P>>, String> {
+    if let Some(asked) = asked.filter(|asked| asked.name != kernel.name()) {
+        return Err(format!("the call asks for {}", asked.name));
     }
     if strict && kernel.is_fallback() {
         return Err("strict forbids the generic kernel".into());
     }
-    let mut offers = kernel.offers(problem, target)?;
-    let example = offers.first().map(|offer| (offer.config.clone(), offer.copies.clone()));
+    let mut candidates = kernel.candidates(problem, target)?;
+    let example = candidates.first().map(|candidate| (candidate.config.clone(), candidate.copies.clone()));
     let (config, copies) = example.ok_or("no configuration fits this target")?;
-    offers.retain(|offer| wish.is_none_or(|wish| wish.is_met_by(&offer.config)));
-    if offers.is_empty() {
+    candidates.retain(|candidate| asked.is_none_or(|asked| asked.is_met_by(&candidate.config)));
+    if candidates.is_empty() {
         return Err(format!("no legal configuration has the parameters asked for (one is \"{config}\")"));
     }
-    offers.retain(|offer| !strict || offer.copies.is_empty());
-    if offers.is_empty() {
+    candidates.retain(|candidate| !strict || candidate.copies.is_empty());
+    if candidates.is_empty() {
         return Err(format!("strict forbids its copies ({})", copies.join("; ")));
     }
-    Ok(offers)
+    Ok(candidates)
 }
 
-/// The permitted offers, best first. The first has passed its check.
+/// The permitted candidates, best first. The first has passed its check.
 pub(crate) struct Selection<P: Operation> {
     emulated: bool,
     target: Target,
     source: &'static str,
-    ranked: Vec<(&'static dyn Kernel<P>, Offer<P>)>,
+    ranked: Vec<(&'static dyn Kernel<P>, Candidate<P>)>,
     rejected: Vec<Rejection>,
     signature: Option<Signature>,
     /// What became of the row of the tuning table that fits.
@@ -71,7 +71,7 @@ pub(crate) fn select<P: Operation>(
     device: Option<Device>,
     request: &Request,
 ) -> Result<Selection<P>> {
-    let wish = request.kernel.as_deref().map(|text| Wish::parse(text, kernels, &target)).transpose()?;
+    let asked = request.kernel.as_deref().map(|text| Override::parse(text, kernels, &target)).transpose()?;
     let lacking: Vec<_> = DType::all().filter(|&dtype| !target.is_native(dtype) && problem.uses(dtype)).collect();
     ensure!(
         lacking.is_empty() || !request.strict,
@@ -85,23 +85,23 @@ pub(crate) fn select<P: Operation>(
     );
     let (mut ranked, mut rejected) = (Vec::new(), Vec::new());
     for kernel in kernels {
-        match permitted(*kernel, problem, &target, wish.as_ref(), request.strict) {
-            Ok(offers) => ranked.extend(offers.into_iter().map(|offer| (*kernel, offer))),
+        match permitted(*kernel, problem, &target, asked.as_ref(), request.strict) {
+            Ok(candidates) => ranked.extend(candidates.into_iter().map(|candidate| (*kernel, candidate))),
             Err(reason) => rejected.push(Rejection { kernel: kernel.name(), reason }),
         }
     }
     let is_last = |kernel: &dyn Kernel<P>| kernel.comes_last(&target);
     ranked.sort_by(|a, b| is_last(a.0).cmp(&is_last(b.0)).then(a.1.cost.total_cmp(&b.1.cost)));
-    let (emulated, source) = (!lacking.is_empty(), if wish.is_some() { "caller" } else { "rule" });
+    let (emulated, source) = (!lacking.is_empty(), if asked.is_some() { "caller" } else { "rule" });
     let (signature, row_note) = (problem.signature(), None);
     let table = signature.map(|_| tuning::current()).transpose()?;
     let mut selection = Selection { emulated, target, source, ranked, rejected, signature, row_note, table };
     selection.follow_table(kernels, device);
     device.map_or(Ok(()), |device| selection.drop_what_cannot_run(device))?;
     if selection.ranked.is_empty() {
-        let asked = selection.rejected.iter().filter(|it| wish.as_ref().is_none_or(|wish| wish.name == it.kernel));
-        let reasons: Vec<_> = asked.map(|it| format!("{}: {}", it.kernel, it.reason)).collect();
-        let option = if wish.is_some() { "kernel" } else { "strict" };
+        let meant = selection.rejected.iter().filter(|it| asked.as_ref().is_none_or(|asked| asked.name == it.kernel));
+        let reasons: Vec<_> = meant.map(|it| format!("{}: {}", it.kernel, it.reason)).collect();
+        let option = if asked.is_some() { "kernel" } else { "strict" };
         return Err(error!(
             Declined,
             "no permitted kernel serves this call on {target} [{}]; leave out `{option}` to run it",
@@ -111,25 +111,32 @@ pub(crate) fn select<P: Operation>(
     Ok(selection)
 }
 
-/// Fails if an offer's device code is neither in the cache nor can be compiled.
-fn check_sources<P: Operation>(offer: &Offer<P>, device: Device) -> Result<()> {
+/// Fails if a candidate's device code is neither in the cache nor can be compiled.
+fn check_sources<P: Operation>(candidate: &Candidate<P>, device: Device) -> Result<()> {
     let Some(driver) = device.driver()? else { return Ok(()) };
-    if offer.method.sources().iter().all(|source| driver.has_binary(source)) { Ok(()) } else { driver.check_compiler() }
+    if candidate.method.sources().iter().all(|source| driver.has_binary(source)) {
+        Ok(())
+    } else {
+        driver.check_compiler()
+    }
 }
 
 impl<P: Operation> Selection<P> {
-    /// The place of the offer that a row names. A row can only pick among the offers, so it cannot make a result wrong.
-    fn offer_named(&self, text: &str, kernels: &[&dyn Kernel<P>], device: Option<Device>) -> Result<usize> {
-        let wish = Wish::parse(text, kernels, &self.target)?;
-        if let Some(Rejection { kernel, reason }) = self.rejected.iter().find(|it| it.kernel == wish.name) {
+    /// The place of the candidate that a row names. A row can only pick among the candidates, so it cannot make a result wrong.
+    fn candidate_named(&self, text: &str, kernels: &[&dyn Kernel<P>], device: Option<Device>) -> Result<usize> {
+        let asked = Override::parse(text, kernels, &self.target)?;
+        if let Some(Rejection { kernel, reason }) = self.rejected.iter().find(|it| it.kernel == asked.name) {
             return Err(error!(Declined, "{kernel} declines this call: {reason}"));
         }
-        let is_it =
-            |(kernel, offer): &(&dyn Kernel<P>, Offer<P>)| kernel.name() == wish.name && wish.is_met_by(&offer.config);
+        let is_it = |(kernel, candidate): &(&dyn Kernel<P>, Candidate<P>)| {
+            kernel.name() == asked.name && asked.is_met_by(&candidate.config)
+        };
         let place = self.ranked.iter().position(is_it);
         let place = place.ok_or_else(|| error!(Declined, "{} is no legal configuration for this call", quote(text)))?;
-        let offer = &self.ranked[place].1;
-        device.iter().try_for_each(|&device| offer.method.check(device).and_then(|()| check_sources(offer, device)))?;
+        let candidate = &self.ranked[place].1;
+        device
+            .iter()
+            .try_for_each(|&device| candidate.method.check(device).and_then(|()| check_sources(candidate, device)))?;
         Ok(place)
     }
 
@@ -141,7 +148,7 @@ impl<P: Operation> Selection<P> {
             _ if self.source == "caller" => unused(&"the call names a kernel"),
             _ if signature.traits.invariant => unused(&"the bits of a batch-invariant call must not depend on a table"),
             None => format!("{place} leaves the choice to the rule"),
-            Some(kernel) => match self.offer_named(kernel, kernels, device) {
+            Some(kernel) => match self.candidate_named(kernel, kernels, device) {
                 Err(cause) => unused(&cause),
                 Ok(found) => {
                     self.ranked[..=found].rotate_right(1);
@@ -152,21 +159,22 @@ impl<P: Operation> Selection<P> {
         });
     }
 
-    /// Without a compiler, the best offer that is in the cache wins.
+    /// Without a compiler, the best candidate that is in the cache wins.
     fn drop_what_cannot_run(&mut self, device: Device) -> Result<()> {
         let mut no_compiler = None;
-        while let Some((kernel, offer)) = self.ranked.first() {
+        while let Some((kernel, candidate)) = self.ranked.first() {
             let kernel = kernel.name();
-            if let Err(cause) = offer.method.check(device) {
+            if let Err(cause) = candidate.method.check(device) {
                 // The plan is kept, and would stay the slower one when there is memory again.
                 if cause.kind() == ErrorKind::OutOfMemory {
                     return Err(cause);
                 }
                 self.rejected.push(Rejection { kernel, reason: cause.to_string() });
                 self.ranked.retain(|other| other.0.name() != kernel);
-            } else if let Err(cause) = check_sources(offer, device) {
+            } else if let Err(cause) = check_sources(candidate, device) {
                 let (driver, before) = (device.gpu_driver()?, self.kernel_names());
-                self.ranked.retain(|(_, offer)| offer.method.sources().iter().all(|source| driver.has_binary(source)));
+                self.ranked
+                    .retain(|(_, candidate)| candidate.method.sources().iter().all(|source| driver.has_binary(source)));
                 let (left, reason) = (self.kernel_names(), format!("it is not in the kernel cache, and {cause}"));
                 let gone = before.into_iter().filter(|kernel| !left.contains(kernel));
                 self.rejected.extend(gone.map(|kernel| Rejection { kernel, reason: reason.clone() }));
@@ -182,33 +190,33 @@ impl<P: Operation> Selection<P> {
         self.ranked.iter().map(|(kernel, _)| kernel.name()).collect()
     }
 
-    pub(crate) fn winner(&self) -> (&'static str, &Offer<P>) {
+    pub(crate) fn winner(&self) -> (&'static str, &Candidate<P>) {
         (self.ranked[0].0.name(), &self.ranked[0].1)
     }
 
     /// What is slow about the winner, unless the caller or a measurement chose it.
     pub(crate) fn slowness(&self) -> Option<String> {
-        let (kernel, offer) = self.ranked.first().filter(|_| self.source == "rule")?;
-        let copy = offer.copies.iter().find(|copy| copy.starts_with(WEIGHT_COPY));
+        let (kernel, candidate) = self.ranked.first().filter(|_| self.source == "rule")?;
+        let copy = candidate.copies.iter().find(|copy| copy.starts_with(WEIGHT_COPY));
         let copy = copy.map(|copy| format!("runs on {}, where each call copies {copy}", kernel.name()));
         kernel.is_fallback().then(|| "runs on the slow generic kernel".into()).or(copy)
     }
 
     pub(crate) fn explain(&self) -> Plan {
         let ((kernel, winner), mut rejected) = (self.winner(), self.rejected.clone());
-        for (other, offer) in self.ranked.iter().map(|(kernel, offer)| (kernel.name(), offer)) {
+        for (other, candidate) in self.ranked.iter().map(|(kernel, candidate)| (kernel.name(), candidate)) {
             if other != kernel && rejected.iter().all(|it| it.kernel != other) {
                 let reason = match self.source {
                     "table" => format!("it could run, but the table names {kernel}"),
-                    _ if offer.cost < winner.cost => "it could run, but is the last resort".into(),
-                    _ => format!("it could run, but the rule expects {:.1}× the time", offer.cost / winner.cost),
+                    _ if candidate.cost < winner.cost => "it could run, but is the last resort".into(),
+                    _ => format!("it could run, but the rule expects {:.1}× the time", candidate.cost / winner.cost),
                 };
                 rejected.push(Rejection { kernel: other, reason });
             }
         }
-        let option = |(kernel, offer): &(&dyn Kernel<P>, Offer<P>)| match kernel.name() {
-            name if offer.config.0.is_empty() => name.to_string(),
-            name => format!("{name}:{}", offer.config),
+        let option = |(kernel, candidate): &(&dyn Kernel<P>, Candidate<P>)| match kernel.name() {
+            name if candidate.config.0.is_empty() => name.to_string(),
+            name => format!("{name}:{}", candidate.config),
         };
         let no_row = || Some(self.table.as_ref()?.reasons(&self.signature?, &self.target));
         Plan {

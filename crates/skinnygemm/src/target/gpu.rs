@@ -62,7 +62,7 @@ impl Gpu {
     }
 
     /// The warps of 32 lanes that run as one wave.
-    pub(crate) fn twins(&self) -> u32 {
+    pub(crate) fn warps_per_wave(&self) -> u32 {
         if matches!(self.isa(), Some(Isa::Cdna2 | Isa::Cdna3 | Isa::Cdna4)) { 2 } else { 1 }
     }
 
@@ -84,7 +84,7 @@ impl Gpu {
         }
     }
 
-    /// What each block takes beyond the shared memory that it asks for: for NVIDIA's driver, or for `arch/amd.h`.
+    /// What each block takes beyond the shared memory that it asks for: for NVIDIA's driver, or for `arch/amd/core.h`.
     pub(crate) fn reserved_shared_bytes(&self) -> u32 {
         if self.is_amd() { 128 } else { 1024 }
     }
@@ -110,7 +110,7 @@ impl Gpu {
     }
 
     /// Whether a copy to shared memory runs in the background.
-    pub(crate) fn has_background_copies(&self) -> bool {
+    pub(crate) fn has_cp_async(&self) -> bool {
         !self.is_amd()
     }
 
@@ -119,7 +119,7 @@ impl Gpu {
     }
 
     /// `wgmma`, which later cards dropped.
-    pub(crate) fn has_group_products(&self) -> bool {
+    pub(crate) fn has_wgmma(&self) -> bool {
         self.capability() == 90
     }
 

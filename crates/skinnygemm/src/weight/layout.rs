@@ -60,7 +60,7 @@ impl Style {
 pub(crate) enum Order {
     /// For CPUs: a 32-bit word for each row, with its first column in the low bits.
     Rows,
-    /// For GPUs: four words for each of 32 lanes, as `kernels/common/packed.h` draws them.
+    /// For GPUs: four words for each of 32 lanes, as `kernels/format/packed.h` draws them.
     Fragments,
 }
 

@@ -5,7 +5,7 @@ use crate::bf16;
 use crate::dtype::DType;
 use crate::error::Result;
 use crate::ops::{Call, Problem};
-use crate::plan::{Kernel, Launcher, Method, Offer, Queue};
+use crate::plan::{Candidate, Kernel, Launcher, Method, Queue};
 use crate::target::Target;
 use crate::tensor::Device;
 
@@ -16,12 +16,15 @@ impl Kernel for Broken {
         "broken"
     }
 
-    fn offers(&self, problem: &Problem, target: &Target) -> Result<Vec<Offer>, String> {
+    fn candidates(&self, problem: &Problem, target: &Target) -> Result<Vec<Candidate>, String> {
         let fault = std::env::var("SKINNYGEMM_TEST_FAULT").ok().filter(|_| problem.out.dtype == DType::F32);
         let fault = fault.ok_or("it is for tests")?;
-        let spoil =
-            |offer: Offer| Offer { method: Box::new(Spoiled(offer.method, fault.clone())), cost: f64::MAX, ..offer };
-        Ok(Generic.offers(problem, target)?.into_iter().map(spoil).collect())
+        let spoil = |candidate: Candidate| Candidate {
+            method: Box::new(Spoiled(candidate.method, fault.clone())),
+            cost: f64::MAX,
+            ..candidate
+        };
+        Ok(Generic.candidates(problem, target)?.into_iter().map(spoil).collect())
     }
 }
 

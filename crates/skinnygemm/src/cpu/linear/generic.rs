@@ -4,7 +4,7 @@ use super::arithmetic::Singles;
 use super::blocked::{self, Piece, Request};
 use super::groups::Groups;
 use super::strips::Strips;
-use super::{offer, operation_cost, ranked_tokens};
+use super::{candidate, operation_cost, ranked_tokens};
 use crate::cpu::elements::{Run, read_floats};
 use crate::cpu::level_of;
 use crate::cpu::simd::{Lanes, MOST_LANES};
@@ -12,7 +12,7 @@ use crate::cpu::work::{apart, with_lanes};
 use crate::dtype::DType;
 use crate::error::Result;
 use crate::ops::{Call, CallWeight, Matrix, Problem};
-use crate::plan::{Kernel, Launcher, Offer, Queue};
+use crate::plan::{Candidate, Kernel, Launcher, Queue};
 use crate::target::{Level, Target};
 use crate::weight::Weight;
 
@@ -28,9 +28,9 @@ impl Kernel for Generic {
     }
 
     /// It ranks behind every other kernel.
-    fn offers(&self, problem: &Problem, target: &Target) -> Result<Vec<Offer>, String> {
+    fn candidates(&self, problem: &Problem, target: &Target) -> Result<Vec<Candidate>, String> {
         let cost = (12.0 + 4.0 * ranked_tokens(problem) as f64) * operation_cost(Level::Portable);
-        Ok(offer(cost, Ready(level_of(target))))
+        Ok(candidate(cost, Ready(level_of(target))))
     }
 }
 

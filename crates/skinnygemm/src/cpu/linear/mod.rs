@@ -24,7 +24,7 @@ use streaming::Streaming;
 
 use super::Kernels;
 use crate::ops::{Problem, WeightClass};
-use crate::plan::{Launcher, Offer, Precision};
+use crate::plan::{Candidate, Launcher, Precision};
 use crate::target::Level;
 
 pub(crate) const LINEAR: Kernels<Problem> = Kernels {
@@ -55,8 +55,8 @@ pub(crate) const LINEAR: Kernels<Problem> = Kernels {
     ],
 };
 
-fn offer(cost: f64, launcher: impl Launcher + Clone + 'static) -> Vec<Offer> {
-    super::offer(cost, Precision::default(), WithHeadroom(launcher))
+fn candidate(cost: f64, launcher: impl Launcher + Clone + 'static) -> Vec<Candidate> {
+    super::candidate(cost, Precision::default(), WithHeadroom(launcher))
 }
 
 /// The tokens that a kernel's cost is for. A batch-invariant call must get the same kernel at every M.

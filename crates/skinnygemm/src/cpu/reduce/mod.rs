@@ -17,7 +17,7 @@ use crate::dtype::DType;
 use crate::error::Result;
 use crate::ops::reduce::{Finish, Fold, ReduceProblem};
 use crate::ops::walk::{OUT, X};
-use crate::plan::{Kernel, Launcher, Offer, Precision, Queue};
+use crate::plan::{Candidate, Kernel, Launcher, Precision, Queue};
 use crate::target::{Level, Target};
 use crate::tensor::filled_vec;
 use crate::threads::Pool;
@@ -58,16 +58,16 @@ impl Kernel<ReduceProblem> for Reduce {
         self.0.name()
     }
 
-    fn offers(&self, problem: &ReduceProblem, target: &Target) -> Result<Vec<Offer<ReduceProblem>>, String> {
+    fn candidates(&self, problem: &ReduceProblem, target: &Target) -> Result<Vec<Candidate<ReduceProblem>>, String> {
         require_level(self.0, target)?;
         let precision = Precision { wide_sums: problem.is_double() || !problem.x.is_float(), ..Precision::default() };
         let best = if reads_one_stream_best(target) { 1 } else { STREAMS };
-        let offer = |streams: usize| {
+        let candidate = |streams: usize| {
             let cost = slowdown(self.0) * if streams == best { 1.0 } else { 1.2 };
             let ready = Builtin(Ready { level: self.0, streams, problem: problem.clone() });
-            Offer::new(&[("streams", streams as u32)], cost, precision, ready)
+            Candidate::new(&[("streams", streams as u32)], cost, precision, ready)
         };
-        Ok([1, STREAMS].map(offer).into())
+        Ok([1, STREAMS].map(candidate).into())
     }
 }
 

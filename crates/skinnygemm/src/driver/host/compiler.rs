@@ -68,7 +68,7 @@ fn folder_for(header: &'static str, flags: &[String]) -> io::Result<Arc<TempDir>
     }
     // The compiler writes NAME.gch beside the header, and later takes that in its place.
     run_compiler(folder.path(), flags, |it| it.args(["-x", "c++-header"]).arg(folder.path().join(header)))?;
-    let scheduler = ["-O2", "-c", "-x", "c++", "arch/host_scheduler.h", "-o", "scheduler.o"];
+    let scheduler = ["-O2", "-c", "-x", "c++", "arch/host/scheduler.h", "-o", "scheduler.o"];
     run_compiler(folder.path(), flags, |it| it.args(scheduler).current_dir(&folder))?;
     Ok(folders.entry(key).or_insert(Arc::new(folder)).clone())
 }

@@ -1,4 +1,4 @@
-//! A driver for tests: builds the real kernel sources against `arch/host.h` and runs them on the CPU.
+//! A driver for tests: builds the real kernel sources against `arch/host/core.h` and runs them on the CPU.
 
 mod compiler;
 mod gemm;
@@ -137,7 +137,7 @@ impl Driver for HostModel {
             && cluster <= if self.0.has_clusters() { 8 } else { 1 }
             && blocks[0].is_multiple_of(cluster)
             && function.threads <= 1024
-            && function.threads.is_multiple_of(32 * self.0.twins())
+            && function.threads.is_multiple_of(32 * self.0.warps_per_wave())
             && shared_bytes <= self.0.block_shared_bytes(1);
         ensure!(legal, Driver, "{} would refuse {grid:?}", self.0.architecture());
         let fault = STACKS.with_borrow_mut(|stacks| {

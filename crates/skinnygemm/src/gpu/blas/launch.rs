@@ -23,7 +23,7 @@ fn finish_grid(tokens: usize, rows: usize) -> Grid {
 impl Scheme {
     /// The kernels that stage x, stage the weight and finish the sums, where they are needed.
     fn helpers(&self) -> [Option<Source>; 3] {
-        let source = |function| Source::new("linear/panels.h", function, "PanelArgs", WARPS as u32);
+        let source = |function| Source::new("gemm/panels.h", function, "PanelArgs", WARPS as u32);
         let stage = |x| {
             with_x_group(source("stage"), self.problem.x_group.filter(|_| x))
                 .flag("kStagesX", x)

@@ -14,7 +14,7 @@ use scheme::Scheme;
 use super::{gpu_of, rates, require_gate_of_whole_strips, require_products};
 use crate::dtype::DType;
 use crate::ops::{Problem, WeightClass};
-use crate::plan::{Config, Kernel, Offer, Precision, WEIGHT_COPY};
+use crate::plan::{Candidate, Config, Kernel, Precision, WEIGHT_COPY};
 use crate::target::{Gpu, Target};
 
 /// What BLAS takes beyond the limits below.
@@ -37,7 +37,7 @@ impl Kernel for Blas {
         "blas"
     }
 
-    fn offers(&self, problem: &Problem, target: &Target) -> Result<Vec<Offer>, String> {
+    fn candidates(&self, problem: &Problem, target: &Target) -> Result<Vec<Candidate>, String> {
         let gpu = gpu_of(target);
         if gpu.is_amd() {
             return Err("it needs cuBLASLt, which is for NVIDIA's GPUs".into());
@@ -56,7 +56,7 @@ impl Kernel for Blas {
             (scheme.out.is_none(), "the sums, through f32 panels".into()),
         ];
         let half = dtype != DType::F32;
-        Ok(vec![Offer {
+        Ok(vec![Candidate {
             config: Config([("panel_tokens", scheme.tokens as u32), ("panel_rows", scheme.rows as u32)][..].into()),
             cost: cost(&gpu, &scheme),
             precision: Precision {

@@ -10,7 +10,7 @@ use crate::error::Result;
 use crate::jit::Source;
 use crate::ops::reduce::ReduceProblem;
 use crate::ops::walk::X;
-use crate::plan::{Kernel, Launcher, Method, Offer, Precision, Queue};
+use crate::plan::{Candidate, Kernel, Launcher, Method, Precision, Queue};
 use crate::target::Target;
 use crate::tensor::Device;
 
@@ -68,8 +68,8 @@ impl Kernel<ReduceProblem> for Reduce {
         "reduce"
     }
 
-    fn offers(&self, problem: &ReduceProblem, target: &Target) -> Result<Vec<Offer<ReduceProblem>>, String> {
-        let (multiprocessors, mut offers) = (target.multiprocessors() as usize, Vec::new());
+    fn candidates(&self, problem: &ReduceProblem, target: &Target) -> Result<Vec<Candidate<ReduceProblem>>, String> {
+        let (multiprocessors, mut candidates) = (target.multiprocessors() as usize, Vec::new());
         let precision = Precision { wide_sums: total_type(problem).1 > 4, ..Precision::default() };
         for width in vector_len(problem).into_iter().chain([1]) {
             let items = problem.reduced.len().div_ceil(if problem.runs_along_kept() { 1 } else { width });
@@ -84,11 +84,16 @@ impl Kernel<ReduceProblem> for Reduce {
                     let passes = Passes(Pass::first(problem, target, shape), second);
                     let cost = cost(problem, &passes, shape, multiprocessors);
                     let config = [("width", width), ("slices", slices), ("segments", shape.segments)];
-                    offers.push(Offer::new(&config.map(|(name, it)| (name, it as u32)), cost, precision, passes));
+                    candidates.push(Candidate::new(
+                        &config.map(|(name, it)| (name, it as u32)),
+                        cost,
+                        precision,
+                        passes,
+                    ));
                 }
             }
         }
-        Ok(offers)
+        Ok(candidates)
     }
 }
 

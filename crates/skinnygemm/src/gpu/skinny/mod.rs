@@ -14,7 +14,7 @@ use crate::driver::Grid;
 use crate::error::Result;
 use crate::jit::Source;
 use crate::ops::{Call, Problem};
-use crate::plan::{Kernel, Launcher, Method, Offer, Precision, Queue};
+use crate::plan::{Candidate, Kernel, Launcher, Method, Precision, Queue};
 use crate::target::Target;
 use crate::tensor::Device;
 
@@ -25,14 +25,14 @@ impl Kernel for Skinny {
         "skinny"
     }
 
-    fn offers(&self, problem: &Problem, target: &Target) -> Result<Vec<Offer>, String> {
+    fn candidates(&self, problem: &Problem, target: &Target) -> Result<Vec<Candidate>, String> {
         let ring = Ring::new(problem, gpu_of(target))?;
         let tilings = Tiling::all(ring, Order::of(&ring));
         let most_tokens = tilings.first().map_or(usize::MAX, |it| it.tokens() as usize * Grid::MOST_BLOCKS_Y);
         if problem.m > most_tokens {
             return Err(format!("M = {} is more than the {most_tokens} that its grid covers", problem.m));
         }
-        let offer = |tiling: Tiling| Offer {
+        let candidate = |tiling: Tiling| Candidate {
             config: tiling.config(),
             cost: rule::cost(&tiling),
             precision: Precision {
@@ -43,7 +43,7 @@ impl Kernel for Skinny {
             copies: Vec::new(),
             method: Box::new(tiling),
         };
-        Ok(tilings.into_iter().map(offer).collect())
+        Ok(tilings.into_iter().map(candidate).collect())
     }
 }
 
@@ -58,7 +58,7 @@ impl Method for Tiling {
 
     fn load(&self, device: Device) -> Result<Box<dyn Launcher>> {
         let kernel = Loaded::new(&self.source(), device)?;
-        let steps = self.ring.steps().next_multiple_of(self.ring.gpu.twins());
+        let steps = self.ring.steps().next_multiple_of(self.ring.gpu.warps_per_wave());
         Ok(Box::new(Ready { kernel, grid: self.grid(), warp_bytes: self.warp_bytes(), steps }))
     }
 }

@@ -224,7 +224,7 @@ impl Tiling {
     pub(super) fn source(&self) -> Source {
         // The rings of x are left out, so that the kernel does not depend on M.
         let most_blocks = self.blocks_that_fit(self.warps * self.depth * self.ring.slot_bytes());
-        let source = Source::new("decode/skinny.h", "skinny", "SkinnyArgs", self.warps).resident_blocks(most_blocks);
+        let source = Source::new("gemm/skinny.h", "skinny", "SkinnyArgs", self.warps).resident_blocks(most_blocks);
         let source = self.ring.describe(source, [self.depth, 1], self.token_tiles);
         source.number("kSplit", self.split).number("kSumPitch", self.sum_pitch())
     }

@@ -6,7 +6,7 @@ use crate::gpu::rings::Ring;
 use crate::gpu::{PATCH_COLUMNS, borrowed, rates, weight_has_vectors, with_epilogue, with_format, with_x_group};
 use crate::jit::Source;
 use crate::ops::Problem;
-use crate::plan::{Offer, Precision};
+use crate::plan::{Candidate, Precision};
 use crate::target::Gpu;
 use crate::weight::STRIP_ROWS;
 
@@ -42,7 +42,7 @@ pub(in crate::gpu) fn multiplies_floats(problem: &Problem, gpu: Gpu) -> bool {
     gpu.is_amd() && Ring::new(problem, gpu).is_err() && !crate::gpu::has_tiny_global_scale(problem)
 }
 
-pub(super) fn offers(problem: &Problem, gpu: Gpu) -> Result<Vec<Offer>, String> {
+pub(super) fn candidates(problem: &Problem, gpu: Gpu) -> Result<Vec<Candidate>, String> {
     crate::gpu::require_contiguous_weight(problem)?;
     let whole = TOKENS.into_iter().find(|&tokens| tokens as usize >= problem.m).unwrap_or(u32::MAX);
     let counts = TOKENS.into_iter().filter(|&tokens| tokens == whole || (16..whole).contains(&tokens));
@@ -52,9 +52,9 @@ pub(super) fn offers(problem: &Problem, gpu: Gpu) -> Result<Vec<Offer>, String> 
     };
     let tilings = counts
         .flat_map(|tokens| SPLITS.into_iter().filter(is_wanted).map(move |split| Tiling { problem, tokens, split }));
-    let offer = |it: Tiling| {
+    let candidate = |it: Tiling| {
         let method = Plain { source: it.source(), grid: Grid::new(it.block_counts(), it.shared_bytes()) };
-        Offer::new(
+        Candidate::new(
             &[("tokens", it.tokens), ("split", it.split), ("f32", 1)],
             it.cost(&gpu),
             Precision::default(),
@@ -63,7 +63,7 @@ pub(super) fn offers(problem: &Problem, gpu: Gpu) -> Result<Vec<Offer>, String> 
     };
     Ok(tilings
         .filter(|it| it.shared_bytes() <= gpu.block_shared_bytes(1) && it.block_counts()[1] <= Grid::MOST_BLOCKS_Y)
-        .map(offer)
+        .map(candidate)
         .collect())
 }
 
@@ -107,7 +107,7 @@ impl Tiling<'_> {
     }
 
     fn source(&self) -> Source {
-        let (problem, source) = (self.problem, Source::new("tile/floats.h", "float_tile", "LinearArgs", WARPS));
+        let (problem, source) = (self.problem, Source::new("gemm/simt.h", "float_tile", "LinearArgs", WARPS));
         with_format(with_x_group(with_epilogue(source, problem), problem.x_group), &problem.weight)
             .dtype("kX", problem.x.dtype)
             .flag("kOwned", borrowed(problem).is_none())

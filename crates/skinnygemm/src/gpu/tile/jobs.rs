@@ -30,7 +30,7 @@ impl Jobs<'_> {
     fn clusters(&self) -> usize {
         let (gpu, count) = (&self.ring.gpu, self.count());
         let at_once = (gpu.multiprocessors * self.share) as usize;
-        if self.split > 1 || !gpu.has_background_copies() { count } else { count.min(at_once) }
+        if self.split > 1 || !gpu.has_cp_async() { count } else { count.min(at_once) }
     }
 
     /// A block with one job is done with its rings when it finishes.

@@ -19,7 +19,7 @@ use crate::driver::{Boxes, Grid};
 use crate::error::Result;
 use crate::jit::Source;
 use crate::ops::{Call, Problem};
-use crate::plan::{Kernel, Launcher, Method, Offer, Queue};
+use crate::plan::{Candidate, Kernel, Launcher, Method, Queue};
 use crate::target::Target;
 use crate::tensor::Device;
 
@@ -33,22 +33,22 @@ impl Kernel for Tile {
         "tile"
     }
 
-    fn offers(&self, problem: &Problem, target: &Target) -> Result<Vec<Offer>, String> {
+    fn candidates(&self, problem: &Problem, target: &Target) -> Result<Vec<Candidate>, String> {
         if multiplies_floats(problem, gpu_of(target)) {
-            return floats::offers(problem, gpu_of(target));
+            return floats::candidates(problem, gpu_of(target));
         }
         let ring = Ring { bytes: problem.x.dtype.size() == 1, ..Ring::new(problem, gpu_of(target))? };
         super::require_products(problem)?;
-        let fed = fed::offers(ring);
+        let fed = fed::candidates(ring);
         let margin = if fed.is_empty() { 1.0 } else { UNFED_MARGIN };
-        let offer = |tiling: Tiling| Offer {
+        let candidate = |tiling: Tiling| Candidate {
             config: tiling.config(),
             cost: rule::cost(&tiling) * margin,
             precision: tiling.scaling.precision(&tiling.ring),
             copies: Vec::new(),
             method: Box::new(tiling),
         };
-        Ok(Tiling::all(ring, Order::of(&ring))?.into_iter().map(offer).chain(fed).collect())
+        Ok(Tiling::all(ring, Order::of(&ring))?.into_iter().map(candidate).chain(fed).collect())
     }
 }
 

@@ -5,7 +5,7 @@ use crate::driver::Boxes;
 use crate::gpu::rings::{LINE_BYTES, Ring};
 use crate::ops::MatrixClass;
 
-/// Each needs a text of its own in `arch/nvidia_tiles.h`.
+/// Each needs a text of its own in `arch/nvidia/hopper.h`.
 const TOKENS: [u32; 10] = [8, 16, 32, 48, 64, 96, 128, 160, 192, 256];
 pub(super) const SPLITS: [u32; 7] = [1, 2, 3, 4, 5, 6, 8];
 /// Up to here a step is 128 columns, which halves the barriers. Beyond, its x would leave room for too few stages.

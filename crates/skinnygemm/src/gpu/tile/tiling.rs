@@ -46,7 +46,7 @@ impl Tiling {
         if order.is_some_and(|order| ring.multiplies_fp8() || order.bytes != ring.bytes) {
             return Err(format!("with x in {x} it cannot keep the order of a batch-invariant call"));
         }
-        let in_groups = ring.gpu.has_group_products() && lines_of_x(&ring, 1).is_some();
+        let in_groups = ring.gpu.has_wgmma() && lines_of_x(&ring, 1).is_some();
         let (scalings, mut all) = (scalings(&ring, order)?, Vec::new());
         for tokens in token_counts(problem.m, if in_groups { 8 } else { 16 }) {
             for (&scaling, strips) in scalings.iter().flat_map(|scaling| STRIPS.map(|strips| (scaling, strips))) {
@@ -165,13 +165,13 @@ impl Tiling {
     }
 
     pub(super) fn source(&self) -> Source {
-        let source = Source::new("tile/tile.h", "tile", "TileArgs", self.warps).resident_blocks(self.share);
+        let source = Source::new("gemm/multistage.h", "tile", "TileArgs", self.warps).resident_blocks(self.share);
         let source = self.ring.describe(source.helpers(0), [self.depth, 2], self.tokens / TILE_TOKENS);
         (self.scaling.describe(&self.ring, source))
             .flag("kInGroups", self.in_groups)
             .number("kStages", self.stages())
-            .number("kWorkers", self.workers)
+            .number("kChains", self.workers)
             .number("kMostSplit", sizes::most_split(self.split))
-            .number("kChunkTiles", self.chunk_tokens() / TILE_TOKENS)
+            .number("kChunkFragments", self.chunk_tokens() / TILE_TOKENS)
     }
 }

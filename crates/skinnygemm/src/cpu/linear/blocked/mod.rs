@@ -17,13 +17,13 @@ use super::arithmetic::{Arithmetic, has_pairs, with_arithmetic};
 use super::groups::Runs;
 use super::panels::{self, MOST_PANEL_BYTES, Panel, PerRow};
 use super::tokens::{Line, for_each_token};
-use super::{offer, operation_cost, ranked_tokens, require_vectors};
+use super::{candidate, operation_cost, ranked_tokens, require_vectors};
 use crate::cpu::ahead::Ahead;
 use crate::cpu::require_level;
 use crate::cpu::simd::Lanes;
 use crate::error::Result;
 use crate::ops::{Call, CallWeight, Problem, WeightClass};
-use crate::plan::{Kernel, Launcher, Offer, Queue};
+use crate::plan::{Candidate, Kernel, Launcher, Queue};
 use crate::target::{Level, Target};
 use crate::tensor::filled_vec;
 
@@ -41,7 +41,7 @@ impl Kernel for Blocked {
         }
     }
 
-    fn offers(&self, problem: &Problem, target: &Target) -> Result<Vec<Offer>, String> {
+    fn candidates(&self, problem: &Problem, target: &Target) -> Result<Vec<Candidate>, String> {
         require_level(self.0, target)?;
         require_vectors(problem.weight)?;
         let has_pairs = has_pairs(self.0, problem)?;
@@ -60,13 +60,13 @@ impl Kernel for Blocked {
         // With fewer tokens, each product waits for the one before it.
         let tokens = ranked_tokens(problem).max(if self.0 == Level::Avx2 { 4 } else { 1 });
         let cost = (filling + each_token * tokens as f64) * operation_cost(self.0);
-        Ok(offer(cost, *self))
+        Ok(candidate(cost, *self))
     }
 }
 
 impl Launcher for Blocked {
     unsafe fn launch(&self, call: &Call<'_>, _: &Queue<'_>) -> Result<()> {
-        // SAFETY: the caller vouches for the addresses, and the offer for the level.
+        // SAFETY: the caller vouches for the addresses, and the candidate for the level.
         with_arithmetic!(self.0, |simd, A| unsafe { run::<_, A>(simd, call, fill::fill::<_, A>) })
     }
 }

@@ -15,14 +15,14 @@ use sections::Section;
 
 use super::panels::{self, MOST_PANEL_BYTES, NEAR_PANEL_BYTES, Panel, PerRow};
 use super::tokens::for_each_token;
-use super::{decoding_operation_cost, offer, ranked_tokens, require_multiple};
+use super::{candidate, decoding_operation_cost, ranked_tokens, require_multiple};
 use crate::cpu::require_level;
 use crate::cpu::simd::Bytes;
 use crate::cpu::work::with_bytes;
 use crate::dtype::DType;
 use crate::error::Result;
 use crate::ops::{Call, CallWeight, Problem, WeightClass};
-use crate::plan::{Kernel, Launcher, Offer, Queue};
+use crate::plan::{Candidate, Kernel, Launcher, Queue};
 use crate::target::{Level, Target};
 use crate::tensor::filled_vec;
 use crate::weight::Weight;
@@ -48,7 +48,7 @@ impl Kernel for Integer {
         }
     }
 
-    fn offers(&self, problem: &Problem, target: &Target) -> Result<Vec<Offer>, String> {
+    fn candidates(&self, problem: &Problem, target: &Target) -> Result<Vec<Candidate>, String> {
         require_level(self.0, target)?;
         let format = match problem.weight {
             WeightClass::Quantized { format, .. } if format.float_code().is_none_or(|it| it == DType::E2M1) => format,
@@ -77,7 +77,7 @@ impl Kernel for Integer {
         let each_run = 2.0 + 2.0 * planes as f64 + if format.addend_type().is_some() { 3.0 } else { 0.0 };
         let each_token = dot * planes as f64 + each_run / run as f64;
         let cost = unpacking * tokens.div_ceil(most_planes / planes) as f64 + each_token * tokens as f64;
-        Ok(offer(cost * decoding_operation_cost(self.0), *self))
+        Ok(candidate(cost * decoding_operation_cost(self.0), *self))
     }
 }
 
@@ -105,7 +105,7 @@ impl<S: Bytes> Panel<S> for Planes<'_> {
 impl Launcher for Integer {
     unsafe fn launch(&self, call: &Call<'_>, _: &Queue<'_>) -> Result<()> {
         let CallWeight::Quantized(weight) = call.weight else {
-            unreachable!("the kernel offers nothing for this call")
+            unreachable!("the kernel candidates nothing for this call")
         };
         let each = planes_of(call.x.dtype);
         let (sections, form) = (&sections::cut(call, weight, each)?, codes::Form::of(weight.stored_format()));

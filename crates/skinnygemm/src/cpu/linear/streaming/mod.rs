@@ -10,14 +10,14 @@ use std::ops::Range;
 use super::arithmetic::{Arithmetic, Singles, has_pairs, with_arithmetic};
 use super::panels::{self, MOST_PANEL_BYTES, NEAR_PANEL_BYTES, Panel, PerRow};
 use super::tokens::{Line, for_each_token};
-use super::{decoding_operation_cost, offer, ranked_tokens, require_vectors};
+use super::{candidate, decoding_operation_cost, ranked_tokens, require_vectors};
 use crate::cpu::require_level;
 use crate::cpu::simd::Lanes;
 use crate::cpu::work::with_lanes;
 use crate::dtype::DType;
 use crate::error::Result;
 use crate::ops::{Call, CallWeight, Problem, WeightClass};
-use crate::plan::{Kernel, Launcher, Offer, Queue};
+use crate::plan::{Candidate, Kernel, Launcher, Queue};
 use crate::target::{Level, Target};
 use crate::tensor::filled_vec;
 
@@ -34,7 +34,7 @@ impl Kernel for Streaming {
         self.0.name()
     }
 
-    fn offers(&self, problem: &Problem, target: &Target) -> Result<Vec<Offer>, String> {
+    fn candidates(&self, problem: &Problem, target: &Target) -> Result<Vec<Candidate>, String> {
         require_level(self.0, target)?;
         require_vectors(problem.weight)?;
         let has_pairs = has_pairs(self.0, problem)?;
@@ -64,7 +64,7 @@ impl Kernel for Streaming {
             }
             _ => decoding * tokens.div_ceil(MOST_TOKENS) as f64 + tokens as f64,
         } * decoding_operation_cost(self.0);
-        Ok(offer(cost, *self))
+        Ok(candidate(cost, *self))
     }
 }
 
@@ -118,7 +118,7 @@ unsafe fn run<S: Lanes, A: Arithmetic<S>>(
 
 impl Launcher for Streaming {
     unsafe fn launch(&self, call: &Call<'_>, _: &Queue<'_>) -> Result<()> {
-        // SAFETY: the caller vouches for the addresses, and the offer for the level.
+        // SAFETY: the caller vouches for the addresses, and the candidate for the level.
         unsafe {
             match &call.weight {
                 CallWeight::Dense { matrix, .. } => with_arithmetic!(self.0, |simd, A| {

@@ -12,19 +12,19 @@ use crate::gpu::args::{FedArgs, LinearArgs, Loaded, TileArgs};
 use crate::gpu::rings::Ring;
 use crate::jit::Source;
 use crate::ops::{Call, CallWeight};
-use crate::plan::{Launcher, Method, Offer, Queue};
+use crate::plan::{Candidate, Launcher, Method, Queue};
 use crate::tensor::Device;
 
 /// There are none where the card, the format or the strides rule it out. The other tilings serve those.
-pub(super) fn offers(ring: Ring) -> Vec<Offer> {
-    let offer = |tiling: Tiling| Offer {
+pub(super) fn candidates(ring: Ring) -> Vec<Candidate> {
+    let candidate = |tiling: Tiling| Candidate {
         config: tiling.config(),
         cost: rule::cost(&tiling),
         precision: tiling.scaling.precision(&tiling.ring),
         copies: Vec::new(),
         method: Box::new(tiling),
     };
-    Tiling::all(ring).into_iter().map(offer).collect()
+    Tiling::all(ring).into_iter().map(candidate).collect()
 }
 
 impl Method for Tiling {

@@ -50,7 +50,7 @@ impl Tiling {
     pub(super) fn all(ring: Ring) -> Vec<Self> {
         let (problem, mut all) = (&ring.problem, Vec::new());
         let has_sizes = problem.m > LEAST_TOKENS as usize / 2 && problem.k <= MOST_COLUMNS;
-        let suits = ring.gpu.has_group_products() && !problem.invariant && has_sizes;
+        let suits = ring.gpu.has_wgmma() && !problem.invariant && has_sizes;
         // Rounding is the quickest, where it is allowed.
         let Some(scaling) = scalings(&ring, None).ok().and_then(|all| all.last().copied()).filter(|_| suits) else {
             return all;
@@ -112,7 +112,7 @@ impl Tiling {
         }
     }
 
-    /// How far the next span gets before one is scaled, as `kernels/fed/workers.h` counts that.
+    /// How far the next span gets before one is scaled, as `kernels/pipeline/consumers.h` counts that.
     pub(super) fn lead(&self) -> u32 {
         let (ring, spare) = (&self.ring, self.roles().1.saturating_sub(self.registers()));
         let operands = 4 * ring.span() / if ring.bytes { 32 } else { 16 };
@@ -232,11 +232,11 @@ impl Tiling {
 
     pub(super) fn source(&self) -> Source {
         let ((helpers, of_worker, of_helper), [codes, scales, zeros]) = (self.roles(), self.strip_bytes());
-        let source = Source::new("fed/fed.h", "fed", "FedArgs", 4 * self.groups).helpers(helpers);
+        let source = Source::new("gemm/warp_specialized.h", "fed", "FedArgs", 4 * self.groups).helpers(helpers);
         let source = self.ring.describe_steps(source, EARLY_STAGES, self.tokens / TILE_TOKENS);
         (self.scaling.describe(&self.ring, source).resident_blocks(self.share))
-            .number("kWorkerRegisters", of_worker)
-            .number("kHelperRegisters", of_helper)
+            .number("kConsumerRegisters", of_worker)
+            .number("kProducerRegisters", of_helper)
             .number("kStripBytes", codes)
             .number("kScaleBytes", scales)
             .number("kZeroBytes", zeros)
@@ -244,9 +244,9 @@ impl Tiling {
             .number("kStages", self.stages)
             .number("kGatesAt", self.places()[1])
             .number("kLead", self.lead())
-            .number("kWorkers", 1)
+            .number("kChains", 1)
             .number("kMostSplit", sizes::most_split(self.split))
-            .number("kChunkTiles", self.chunk_tokens / TILE_TOKENS)
-            .flag("kStoresBoxes", self.out_boxes().is_some())
+            .number("kChunkFragments", self.chunk_tokens / TILE_TOKENS)
+            .flag("kTmaStores", self.out_boxes().is_some())
     }
 }

@@ -1,0 +1,243 @@
+// The primitives that are single instructions on AMD GPUs. amd_numbers.h and amd_matrices.h build the rest from them.
+#pragma once
+
+// A function is for the host too, or constants could not be worked out with it.
+#define SG_DEVICE __attribute__((host, device, always_inline)) inline
+#define SG_UNROLL _Pragma("unroll")
+#define SG_NO_UNROLL _Pragma("unroll 1")
+
+// The argument is read where it lies: a copy would go to scratch memory. Two waves to a SIMD cap a thread at 256
+// registers, which any block of ours can have.
+#define SG_ENTRY(function, Args, threads, blocks)                                                                 \
+  extern "C" __attribute__((global, amdgpu_flat_work_group_size(threads, threads), amdgpu_waves_per_eu(2))) void \
+  SG_NAME(const Args) {                                                                                           \
+    function(*(const Args*)__builtin_amdgcn_kernarg_segment_ptr());                                               \
+  }
+
+namespace sg {
+
+namespace amd {
+template <class T, u32 kCount>
+using Lanes = T __attribute__((ext_vector_type(kCount)));
+
+template <class To, class From>
+SG_DEVICE To as(From from) {
+  return __builtin_bit_cast(To, from);
+}
+
+// A type of this size that is not a struct, and so can lie in any address space.
+template <u32 kBytes>
+struct Bits {
+  using Type = Lanes<u32, kBytes / 4>;
+};
+
+template <>
+struct Bits<1> {
+  using Type = u8;
+};
+
+template <>
+struct Bits<2> {
+  using Type = u16;
+};
+
+template <class T>
+SG_DEVICE auto* in_global(const void* p) {
+  return (__attribute__((address_space(1))) typename Bits<sizeof(T)>::Type*)p;
+}
+
+SG_DEVICE u32 address_of(void* shared) { return u64((__attribute__((address_space(3))) u8*)shared); }
+
+__attribute__((device)) Vector zeros;
+}  // namespace amd
+
+// ---- Position and barriers
+
+SG_DEVICE u32 thread_index() { return __builtin_amdgcn_workitem_id_x(); }
+SG_DEVICE u32 block_x() { return __builtin_amdgcn_workgroup_id_x(); }
+SG_DEVICE u32 block_y() { return __builtin_amdgcn_workgroup_id_y(); }
+SG_DEVICE u32 grid_x() { return __builtin_amdgcn_grid_size_x() / __builtin_amdgcn_workgroup_size_x(); }
+SG_DEVICE u32 grid_y() { return __builtin_amdgcn_grid_size_y(); }
+
+SG_DEVICE void sync_warp() {
+  __builtin_amdgcn_fence(__ATOMIC_RELEASE, "wavefront");
+  __builtin_amdgcn_wave_barrier();
+  __builtin_amdgcn_fence(__ATOMIC_ACQUIRE, "wavefront");
+}
+
+SG_DEVICE void sync_block() {
+  __builtin_amdgcn_fence(__ATOMIC_RELEASE, "workgroup");
+  __builtin_amdgcn_s_barrier();
+  __builtin_amdgcn_fence(__ATOMIC_ACQUIRE, "workgroup");
+}
+
+SG_DEVICE u32 warp_uniform(u32 value) { return kWarpsPerWave > 1 ? value : __builtin_amdgcn_readfirstlane(value); }
+SG_DEVICE const u8* kept(const u8* p) { return p; }
+SG_DEVICE u32 kept(u32 value) { return value; }
+
+// A kernel starts only when the one before it has finished.
+SG_DEVICE void launch_dependents() {}
+SG_DEVICE void grid_dependency_wait() {}
+
+// There are no clusters.
+SG_DEVICE void open_mailbox(u32 mailbox);
+SG_DEVICE void expect_bytes(u32 mailbox, u32 bytes);
+SG_DEVICE void mbarrier_wait_cluster(u32 mailbox);
+SG_DEVICE void st_async(u32 rank, u32 mailbox, u32 address, Vector v);
+SG_DEVICE void cluster_arrive();
+SG_DEVICE void cluster_wait();
+
+// ---- Memory
+
+SG_DEVICE u32 shared_memory() {
+  extern __attribute__((shared, aligned(128))) u8 dynamic_shared[];
+  return amd::address_of(dynamic_shared);
+}
+
+template <class T>
+SG_DEVICE T& shared(u32 address) {
+  return *(T*)(__attribute__((address_space(3))) T*)u64(address);
+}
+
+template <class T>
+SG_DEVICE T load(const u8* p) {
+  return amd::as<T>(*amd::in_global<T>(p));
+}
+
+template <class T>
+SG_DEVICE void store(u8* p, T value) {
+  *amd::in_global<T>(p) = amd::as<typename amd::Bits<sizeof(T)>::Type>(value);
+}
+
+template <class T>
+SG_DEVICE T load_constant(const u8* p) {
+  return amd::as<T>(__builtin_nontemporal_load(amd::in_global<T>(p)));
+}
+
+// The copy goes through registers, and has landed when it returns. It chooses addresses instead of branching, so that
+// the loads of several copies can be in flight at once.
+template <Source kSource>
+SG_DEVICE void cp_async(u32 to, const u8* from, bool wanted, bool exists) {
+  static __attribute__((shared)) Vector unwanted;
+  const u8* source = wanted && exists ? from : reinterpret_cast<const u8*>(&amd::zeros);
+  const Vector data = kSource == Source::activation ? load<Vector>(source) : load_constant<Vector>(source);
+  using Bits = amd::Bits<sizeof(Vector)>::Type;
+  shared<Bits>(wanted ? to : amd::address_of(&unwanted)) = amd::as<Bits>(data);
+}
+
+SG_DEVICE void cp_async_commit() {}
+
+template <u32 kPending>
+SG_DEVICE void cp_async_wait() {}
+
+// ---- Numbers
+
+SG_DEVICE float as_float(u32 bits) { return amd::as<float>(bits); }
+SG_DEVICE u32 as_bits(float value) { return amd::as<u32>(value); }
+SG_DEVICE double as_double(u64 bits) { return amd::as<double>(bits); }
+SG_DEVICE u64 as_bits(double value) { return amd::as<u64>(value); }
+SG_DEVICE float fma(float a, float b, float c) { return __builtin_fmaf(a, b, c); }
+SG_DEVICE float magnitude_of(float value) { return __builtin_fabsf(value); }
+SG_DEVICE float quotient(float a, float b) { return a / b; }
+SG_DEVICE float exponential(float value) { return __builtin_expf(value); }
+SG_DEVICE float clamp(float value, float low, float high) { return __builtin_fminf(__builtin_fmaxf(value, low), high); }
+SG_DEVICE float from_f16(u16 bits) { return amd::as<_Float16>(bits); }
+
+template <Type kType>
+SG_DEVICE float from_fp8(u32 bits) {
+  if constexpr (kType == kE4M3) return __builtin_amdgcn_cvt_f32_fp8(bits, 0);
+  else return __builtin_amdgcn_cvt_f32_bf8(bits, 0);
+}
+
+namespace amd {
+// The empty statement keeps the compiler from merging this rounding with that of the product before it.
+SG_DEVICE u16 to_f16(float value) {
+  asm("" : "+v"(value));
+  return as<u16>(_Float16(value));
+}
+
+SG_DEVICE u32 fma_f16(u32 a, u32 b, u32 c) {
+  using Pair = Lanes<_Float16, 2>;
+  return as<u32>(__builtin_elementwise_fma(as<Pair>(a), as<Pair>(b), as<Pair>(c)));
+}
+
+// The value must be within the type's range.
+template <Type kType>
+SG_DEVICE u32 round_to_fp8(float value) {
+  if constexpr (kType == kE4M3) return __builtin_amdgcn_cvt_pk_fp8_f32(value, value, 0, false) & 0xff;
+  else return __builtin_amdgcn_cvt_pk_bf8_f32(value, value, 0, false) & 0xff;
+}
+
+// Byte i of the result is the byte of `high:low` that byte i of `selector` names.
+SG_DEVICE u32 permute_bytes(u32 high, u32 low, u32 selector) { return __builtin_amdgcn_perm(high, low, selector); }
+
+// ---- Across the lanes of a wave, all of which must take part
+
+template <u32 kCount>
+SG_DEVICE Words<kCount> from_lanes(u32 value, Words<kCount> lanes) {
+  SG_UNROLL
+  for (u32& word : lanes.word) word = __builtin_amdgcn_ds_bpermute(word * 4, value);
+  return lanes;
+}
+
+// The words of the lane whose number differs in this bit, 1 or 16.
+template <u32 kBit, u32 kCount>
+SG_DEVICE Words<kCount> from_partner(Words<kCount> words) {
+  constexpr u32 kSwapNeighbours = 0b10'11'00'01;
+  SG_UNROLL
+  for (u32& word : words.word) {
+    if constexpr (kBit == 1) word = __builtin_amdgcn_update_dpp(0, int(word), kSwapNeighbours, 0xf, 0xf, true);
+    else word = __builtin_amdgcn_permlanex16(word, word, 0x76543210, 0xfedcba98, false, false);
+  }
+  return words;
+}
+
+// Has a sum worked out here. The compiler would otherwise put off the additions, and spill the products.
+template <class Sum>
+SG_DEVICE void pin(Sum& sum) {
+  asm volatile("" : "+v"(sum));
+}
+
+// One MFMA or WMMA: d[16, 16] += a[16, k] * b[k, 16]. host_amd.h has the lane layouts.
+template <Type kA, Type kB, class Sum, u32 kCount>
+SG_DEVICE void matrix_product(Sum (&d)[kResults], Words<kCount> a, Words<kCount> b) {
+  Lanes<Sum, kResults> c;
+  SG_UNROLL
+  for (u32 i = 0; i < kResults; i++) c[i] = d[i];
+  using Halves = Lanes<_Float16, 2 * kCount>;
+  using Shorts = Lanes<short, 2 * kCount>;
+#if defined(__GFX9__)
+#define SG_PRODUCT(name, Operand) c = __builtin_amdgcn_mfma_##name(as<Operand>(a), as<Operand>(b), c, 0, 0, 0)
+#define SG_FP8(types) SG_PRODUCT(f32_16x16x32_##types, long)
+  if constexpr (kA == Type::f32) SG_PRODUCT(f32_16x16x4f32, float);
+  else if constexpr (kA == Type::f16) SG_PRODUCT(f32_16x16x16f16, Halves);
+  else if constexpr (kA == Type::bf16) SG_PRODUCT(f32_16x16x16bf16_1k, Shorts);
+  else if constexpr (kA == Type::i8 && kCount == 1) SG_PRODUCT(i32_16x16x16i8, int);
+  else if constexpr (kA == Type::i8) SG_PRODUCT(i32_16x16x32_i8, long);
+#else
+#if defined(__GFX11__)
+#define SG_WMMA(name) __builtin_amdgcn_wmma_##name##_w32
+#else
+#define SG_WMMA(name) __builtin_amdgcn_wmma_##name##_w32_gfx12
+#endif
+#define SG_PRODUCT(name, Operand) c = SG_WMMA(name)(as<Operand>(a), as<Operand>(b), c)
+#define SG_FP8(types) SG_PRODUCT(f32_16x16x16_##types, Bytes)
+  using Bytes = Lanes<int, kCount>;
+  if constexpr (kA == Type::f16) SG_PRODUCT(f32_16x16x16_f16, Halves);
+  else if constexpr (kA == Type::bf16) SG_PRODUCT(f32_16x16x16_bf16, Shorts);
+  else if constexpr (kA == Type::i8)
+    c = SG_WMMA(i32_16x16x16_iu8)(true, as<Bytes>(a), kB == Type::i8, as<Bytes>(b), c, false);
+#endif
+  else if constexpr (kA == kE4M3 && kB == kE4M3) SG_FP8(fp8_fp8);
+  else if constexpr (kA == kE4M3) SG_FP8(fp8_bf8);
+  else if constexpr (kB == kE4M3) SG_FP8(bf8_fp8);
+  else SG_FP8(bf8_bf8);
+#undef SG_FP8
+#undef SG_PRODUCT
+#undef SG_WMMA
+  SG_UNROLL
+  for (u32 i = 0; i < kResults; i++) d[i] = c[i];
+}
+}  // namespace amd
+
+}  // namespace sg

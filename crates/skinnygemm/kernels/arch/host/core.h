@@ -1,0 +1,143 @@
+// The primitives of nvidia.h in plain C++, so that tests run the real kernels without a GPU.
+// It also enforces what hardware leaves to luck: alignment, the order around `grid_dependency_wait`, and that an
+// asynchronous copy lands only when it is awaited.
+#pragma once
+
+#include "arch/host/fibers.h"
+
+#define SG_DEVICE inline
+#define SG_UNROLL
+#define SG_NO_UNROLL
+
+#define SG_ENTRY(function, Args, threads, blocks)                                                            \
+  extern "C" __attribute__((visibility("default"))) void SG_NAME(sg::host::Grid* grid, const void* args,     \
+                                                                 sg::u64 args_bytes) {                       \
+    if (args_bytes != sizeof(Args)) grid->fault = "the arguments have another size than the kernel expects"; \
+    else sg::host::run_grid(grid, [](const void* a) { function(*static_cast<const Args*>(a)); }, args);      \
+  }
+
+namespace sg {
+
+namespace host {
+inline Warp& warp() { return self().block->warps[self().thread / kWave]; }
+inline u32 lane() { return self().thread % kWave; }
+
+inline void check_aligned(const void* p, u64 bytes) {
+  if (reinterpret_cast<u64>(p) % bytes) fault("a misaligned access");
+}
+
+inline void check_operand() {
+  if (!self().awaited) fault("an operand was touched before grid_dependency_wait");
+}
+
+inline void check_constant(const u8* p, u64 bytes) {
+  if (!state->grid->is_constant(p, bytes)) fault("a constant load from memory that is not a Weight");
+}
+
+inline u8* in_shared(u32 address, u32 bytes, Block& block = *self().block) {
+  if (address % bytes) fault("a misaligned access to shared memory");
+  if (u64(address) + bytes > state->grid->shared_bytes) fault("an access outside shared memory");
+  return block.shared + address;
+}
+}  // namespace host
+
+inline u32 thread_index() { return host::self().thread; }
+inline u32 block_x() { return host::self().block_x; }
+inline u32 block_y() { return host::self().block_y; }
+inline u32 grid_x() { return host::state->grid->blocks_x; }
+inline u32 grid_y() { return host::state->grid->blocks_y; }
+inline void sync_warp() { host::meet(host::warp().barrier, kWave, [] {}); }
+inline void sync_block() { host::meet(host::self().block->barrier, host::state->grid->threads, [] {}); }
+inline u32 warp_uniform(u32 value) { return value; }
+inline const u8* kept(const u8* p) { return p; }
+inline u32 kept(u32 value) { return value; }
+inline u32 shared_memory() { return 0; }
+
+template <class T>
+T& shared(u32 address) {
+  return *reinterpret_cast<T*>(host::in_shared(address, sizeof(T)));
+}
+
+inline void launch_dependents() {}
+inline void grid_dependency_wait() { host::self().awaited = true; }
+
+inline void cluster_arrive() {
+  host::self().cluster_phase = host::state->cluster_barrier.phase;
+  host::arrive(host::state->cluster_barrier, host::state->grid->cluster * host::state->grid->threads);
+}
+inline void cluster_wait() { host::wait_past(host::state->cluster_barrier, host::self().cluster_phase); }
+
+// Here a mailbox is a barrier whose `arrived` counts down the bytes still to come, from kUnexpected until it is told.
+constexpr u32 kUnexpected = 1u << 30;
+
+inline void count_down(host::Barrier& mailbox, u32 bytes) {
+  if (mailbox.phase != 0 || mailbox.arrived < bytes) host::fault("a store to a mailbox that is not open, or is full");
+  mailbox.arrived -= bytes;
+  mailbox.phase = mailbox.arrived == 0;
+}
+
+inline void open_mailbox(u32 mailbox) { shared<host::Barrier>(mailbox) = {kUnexpected, 0}; }
+inline void expect_bytes(u32 mailbox, u32 bytes) { count_down(shared<host::Barrier>(mailbox), kUnexpected - bytes); }
+inline void mbarrier_wait_cluster(u32 mailbox) { host::wait_past(shared<host::Barrier>(mailbox), 0); }
+
+inline void st_async(u32 rank, u32 mailbox, u32 address, Vector v) {
+  if (rank >= host::state->grid->cluster) host::fault("a store to a block outside the cluster");
+  host::Block& peer = host::state->blocks[rank];
+  memcpy(host::in_shared(address, sizeof v, peer), &v, sizeof v);
+  count_down(*reinterpret_cast<host::Barrier*>(host::in_shared(mailbox, sizeof(host::Barrier), peer)), sizeof v);
+}
+
+template <class T>
+T load(const u8* p) {
+  host::check_operand();
+  host::check_aligned(p, sizeof(T));
+  return *reinterpret_cast<const T*>(p);
+}
+
+template <class T>
+void store(u8* p, T value) {
+  host::check_operand();
+  host::check_aligned(p, sizeof(T));
+  *reinterpret_cast<T*>(p) = value;
+}
+
+template <class T>
+T load_constant(const u8* p) {
+  host::check_constant(p, sizeof(T));
+  host::check_aligned(p, sizeof(T));
+  return *reinterpret_cast<const T*>(p);
+}
+
+template <Source kSource>
+__attribute__((noinline)) void cp_async(u32 to, const u8* from, bool wanted, bool exists) {
+  if (!wanted) return;
+  host::Fiber& fiber = host::self();
+  if (fiber.copies == host::kMostCopies) host::fault("too many copies in flight");
+  const Vector data = !exists ? Vector{} : kSource == Source::owned ? load_constant<Vector>(from) : load<Vector>(from);
+  fiber.pending[fiber.copies++] = {host::in_shared(to, sizeof data), data, fiber.batch};
+  memset(host::in_shared(to, sizeof data), 0xff, sizeof data);
+}
+
+inline void cp_async_commit() { host::self().batch++; }
+
+template <u32 kPending>
+void cp_async_wait() {
+  host::Fiber& fiber = host::self();
+  u32 kept = 0;
+  for (u32 i = 0; i < fiber.copies; i++) {
+    const host::Copy copy = fiber.pending[i];
+    if (copy.batch + kPending < fiber.batch) memcpy(copy.to, &copy.data, 16);
+    else fiber.pending[kept++] = copy;
+  }
+  fiber.copies = kept;
+}
+
+}  // namespace sg
+
+#include "arch/host/numbers.h"
+
+#ifdef SG_AMD
+#include "arch/host/amd.h"
+#else
+#include "arch/host/nvidia.h"
+#endif

@@ -1,0 +1,360 @@
+// The primitives on NVIDIA GPUs from sm_80.
+#pragma once
+
+#define SG_DEVICE __device__ __forceinline__
+#define SG_UNROLL _Pragma("unroll")
+#define SG_NO_UNROLL _Pragma("unroll 1")
+
+// Defines the entry point. `blocks` caps registers so that this many blocks fit a multiprocessor.
+#define SG_ENTRY(function, Args, threads, blocks)                                                             \
+  extern "C" __global__ void __launch_bounds__(threads, blocks) SG_NAME(const __grid_constant__ Args args) { \
+    function(args);                                                                                           \
+  }
+
+namespace sg {
+
+// ---- Position and barriers
+
+SG_DEVICE u32 thread_index() { return threadIdx.x; }
+SG_DEVICE u32 block_x() { return blockIdx.x; }
+SG_DEVICE u32 block_y() { return blockIdx.y; }
+SG_DEVICE u32 grid_x() { return gridDim.x; }
+SG_DEVICE u32 grid_y() { return gridDim.y; }
+SG_DEVICE void sync_warp() { __syncwarp(); }
+SG_DEVICE void sync_block() { __syncthreads(); }
+
+// Returns a value that all lanes share. The compiler then keeps it in a uniform register, and branches on it freely.
+SG_DEVICE u32 warp_uniform(u32 value) { return __shfl_sync(0xffffffff, value, 0); }
+
+// Returns its argument, which the compiler must then keep: it would otherwise work it out again in every loop.
+SG_DEVICE const u8* kept(const u8* p) {
+  asm volatile("" : "+l"(p));
+  return p;
+}
+
+SG_DEVICE u32 kept(u32 value) {
+  asm volatile("" : "+r"(value));
+  return value;
+}
+
+// ---- Shared memory, by 32-bit addresses
+
+SG_DEVICE u32 shared_memory() {
+  extern __shared__ __align__(1024) u8 dynamic_shared[];
+  return static_cast<u32>(__cvta_generic_to_shared(dynamic_shared));
+}
+
+template <class T>
+SG_DEVICE T& shared(u32 address) {
+  return *static_cast<T*>(__cvta_shared_to_generic(address));
+}
+
+// ---- Dependent launch
+
+// Lets the next kernel of the stream start early. It still waits for this one before it touches its operands.
+SG_DEVICE void launch_dependents() {
+#if __CUDA_ARCH__ >= 900
+  asm volatile("griddepcontrol.launch_dependents;");
+#endif
+}
+
+// Returns once the previous kernel has finished. Before it, only a `Weight` may be read.
+SG_DEVICE void grid_dependency_wait() {
+#if __CUDA_ARCH__ >= 900
+  asm volatile("griddepcontrol.wait;" ::: "memory");
+#endif
+}
+
+// ---- Clusters: sm_90 and later
+
+// A mailbox is 8 bytes of shared memory that counts the bytes which the cluster has sent to this block.
+// One thread opens it, then every thread calls `cluster_arrive`, and `cluster_wait` before its first `send`.
+SG_DEVICE void open_mailbox(u32 mailbox) {
+  asm volatile("mbarrier.init.shared.b64 [%0], 1;" ::"r"(mailbox) : "memory");
+  asm volatile("fence.mbarrier_init.release.cluster;" ::: "memory");
+}
+
+// One thread says how many bytes will make the mailbox full. Some may have arrived already.
+SG_DEVICE void expect_bytes(u32 mailbox, u32 bytes) {
+  asm volatile("mbarrier.arrive.expect_tx.shared.b64 _, [%0], %1;" ::"r"(mailbox), "r"(bytes) : "memory");
+}
+
+SG_DEVICE void cluster_arrive() { asm volatile("barrier.cluster.arrive.relaxed.aligned;" ::: "memory"); }
+SG_DEVICE void cluster_wait() { asm volatile("barrier.cluster.wait.aligned;" ::: "memory"); }
+
+// Stores to `address` in the shared memory of block `rank` of the cluster, and tells its mailbox.
+SG_DEVICE void st_async(u32 rank, u32 mailbox, u32 address, Vector v) {
+  asm("mapa.shared::cluster.u32 %0, %0, %1;" : "+r"(address) : "r"(rank));
+  asm("mapa.shared::cluster.u32 %0, %0, %1;" : "+r"(mailbox) : "r"(rank));
+  asm volatile("st.async.shared::cluster.mbarrier::complete_tx::bytes.v4.b32 [%0], {%1, %2, %3, %4}, [%5];"
+               :
+               : "r"(address), "r"(v.word[0]), "r"(v.word[1]), "r"(v.word[2]), "r"(v.word[3]), "r"(mailbox)
+               : "memory");
+}
+
+// Waits a short while for the phase of this parity to end.
+SG_DEVICE bool mbarrier_try_wait(u32 mailbox, u32 parity) {
+  u32 passed;
+  asm volatile("{ .reg .pred p; mbarrier.try_wait.parity.shared.b64 p, [%1], %2; selp.u32 %0, 1, 0, p; }"
+               : "=r"(passed) : "r"(mailbox), "r"(parity) : "memory");
+  return passed;
+}
+
+// As `mbarrier_try_wait`, for bytes from other blocks. It takes the scope of the cluster to see what those stored.
+SG_DEVICE bool mbarrier_try_wait_cluster(u32 mailbox) {
+  u32 passed;
+  asm volatile("{ .reg .pred p; mbarrier.try_wait.parity.acquire.cluster.shared.b64 p, [%1], 0; selp.u32 %0, 1, 0, p; }"
+               : "=r"(passed) : "r"(mailbox) : "memory");
+  return passed;
+}
+
+// Returns once all the bytes have arrived. The blocks of a cluster run together, so they will; if a fault
+// means that they do not, the launch fails after seconds instead of hanging the card.
+SG_DEVICE void mbarrier_wait_cluster(u32 mailbox) {
+  SG_NO_UNROLL
+  for (u32 tries = 0; !mbarrier_try_wait_cluster(mailbox); tries++)
+    if (tries >> 26) __trap();
+}
+
+// ---- Global memory
+
+// Reads an operand, which the previous kernel may have written.
+template <class T>
+SG_DEVICE T load(const u8* p) {
+  __builtin_assume(__isGlobal(p));
+  return *reinterpret_cast<const T*>(p);
+}
+
+template <class T>
+SG_DEVICE void store(u8* p, T value) {
+  __builtin_assume(__isGlobal(p));
+  *reinterpret_cast<T*>(p) = value;
+}
+
+// Reads a `Weight`, which no kernel writes. These loads are volatile to stay ahead of `grid_dependency_wait`.
+template <class T>
+SG_DEVICE T load_constant(const u8* p);
+
+template <>
+SG_DEVICE Vector load_constant<Vector>(const u8* p) {
+  Vector v;
+  asm volatile("ld.global.nc.L1::no_allocate.L2::256B.v4.u32 {%0, %1, %2, %3}, [%4];"
+               : "=r"(v.word[0]), "=r"(v.word[1]), "=r"(v.word[2]), "=r"(v.word[3])
+               : "l"(p));
+  return v;
+}
+
+template <>
+SG_DEVICE u64 load_constant<u64>(const u8* p) {
+  u64 v;
+  asm volatile("ld.global.nc.L2::256B.u64 %0, [%1];" : "=l"(v) : "l"(p));
+  return v;
+}
+
+template <>
+SG_DEVICE u32 load_constant<u32>(const u8* p) {
+  u32 v;
+  asm volatile("ld.global.nc.L2::256B.u32 %0, [%1];" : "=r"(v) : "l"(p));
+  return v;
+}
+
+template <>
+SG_DEVICE u16 load_constant<u16>(const u8* p) {
+  u16 v;
+  asm volatile("ld.global.nc.L2::256B.u16 %0, [%1];" : "=h"(v) : "l"(p));
+  return v;
+}
+
+// If `wanted`, starts to copy a vector to shared memory, or to write zeros there unless `exists`.
+template <Source kSource>
+SG_DEVICE void cp_async(u32 to, const u8* from, bool wanted, bool exists) {
+#define SG_COPY(hint)                                                                      \
+  asm volatile(                                                                            \
+      "{ .reg .pred wanted, absent; setp.ne.u32 wanted, %2, 0; setp.eq.u32 absent, %3, 0;" \
+      "@wanted cp.async.cg.shared.global" hint " [%0], [%1], 16, absent; }" ::"r"(to),     \
+      "l"(from), "r"(u32(wanted)), "r"(u32(exists))                                        \
+      : "memory")
+  if constexpr (kSource == Source::activation) SG_COPY("");
+  else SG_COPY(".L2::256B");
+#undef SG_COPY
+}
+
+// Closes a batch of this thread's copies.
+SG_DEVICE void cp_async_commit() { asm volatile("cp.async.commit_group;" ::: "memory"); }
+
+// Waits for all of this thread's batches but the newest `kPending`.
+template <u32 kPending>
+SG_DEVICE void cp_async_wait() {
+  asm volatile("cp.async.wait_group %0;" ::"n"(kPending) : "memory");
+}
+
+// ---- Numbers
+
+SG_DEVICE float as_float(u32 bits) { return __uint_as_float(bits); }
+SG_DEVICE u32 as_bits(float value) { return __float_as_uint(value); }
+SG_DEVICE double as_double(u64 bits) { return __longlong_as_double(bits); }
+SG_DEVICE u64 as_bits(double value) { return __double_as_longlong(value); }
+SG_DEVICE float fma(float a, float b, float c) { return __fmaf_rn(a, b, c); }
+SG_DEVICE float magnitude_of(float value) { return fabsf(value); }
+SG_DEVICE float exponential(float value) { return expf(value); }
+SG_DEVICE float complementary_erf(float value) { return erfcf(value); }
+
+// Within two units in the last place. Unlike `/`, it has no branch.
+SG_DEVICE float quotient(float a, float b) {
+  asm("div.full.f32 %0, %0, %1;" : "+f"(a) : "f"(b));
+  return a;
+}
+
+// The value must not be NaN.
+SG_DEVICE float clamp(float value, float low, float high) { return fminf(fmaxf(value, low), high); }
+
+// These two give NaN if either value is.
+SG_DEVICE float greatest(float a, float b) {
+  asm("max.NaN.f32 %0, %0, %1;" : "+f"(a) : "f"(b));
+  return a;
+}
+
+SG_DEVICE float least(float a, float b) {
+  asm("min.NaN.f32 %0, %0, %1;" : "+f"(a) : "f"(b));
+  return a;
+}
+
+// Each byte of the result is the distance between those of a and b, which are below 128.
+SG_DEVICE u32 byte_distances(u32 a, u32 b) {
+  asm("vabsdiff4.u32.u32.u32 %0, %0, %1, %2;" : "+r"(a) : "r"(b), "r"(0));
+  return a;
+}
+
+// Byte i of the result is the byte of `high:low` that nibble i of `selector` names.
+SG_DEVICE u32 select_bytes(u32 low, u32 high, u32 selector) { return __byte_perm(low, high, selector); }
+
+SG_DEVICE float from_f16(u16 bits) {
+  float value;
+  asm("cvt.f32.f16 %0, %1;" : "=f"(value) : "h"(bits));
+  return value;
+}
+
+// Rounds to the nearest f16 or bf16, ties to even.
+template <Type kType>
+SG_DEVICE u16 to_half(float value) {
+  u16 bits;
+  if constexpr (kType == Type::f16) asm("cvt.rn.f16.f32 %0, %1;" : "=h"(bits) : "f"(value));
+  else asm("cvt.rn.bf16.f32 %0, %1;" : "=h"(bits) : "f"(value));
+  return bits;
+}
+
+template <Type kType>
+SG_DEVICE u32 to_halves(float low, float high) {
+  u32 bits;
+  if constexpr (kType == Type::f16) asm("cvt.rn.f16x2.f32 %0, %1, %2;" : "=r"(bits) : "f"(high), "f"(low));
+  else asm("cvt.rn.bf16x2.f32 %0, %1, %2;" : "=r"(bits) : "f"(high), "f"(low));
+  return bits;
+}
+
+// Whether the hardware has E4M3FN and E5M2, which the next three need.
+constexpr bool kHasFp8 = __CUDA_ARCH__ >= 890;
+
+// Two bytes to two f16.
+SG_DEVICE u32 from_e4m3_pair(u16 bits) {
+  u32 pair;
+  asm("cvt.rn.f16x2.e4m3x2 %0, %1;" : "=r"(pair) : "h"(bits));
+  return pair;
+}
+
+template <Type kType>
+SG_DEVICE float from_fp8(u32 bits) {
+  static_assert(kType == Type::e4m3fn, "E5M2 is the top of an f16");
+  return from_f16(from_e4m3_pair(bits));
+}
+
+// Rounds to nearest, ties to even, and saturates.
+template <Type kType>
+SG_DEVICE u16 to_fp8(float value) {
+  u16 bits;
+  if constexpr (kType == Type::e4m3fn)
+    asm("cvt.rn.satfinite.e4m3x2.f32 %0, %1, %2;" : "=h"(bits) : "f"(0.0f), "f"(value));
+  else asm("cvt.rn.satfinite.e5m2x2.f32 %0, %1, %2;" : "=h"(bits) : "f"(0.0f), "f"(value));
+  return bits;
+}
+
+// a * b + c on pairs of f16 or bf16, with subnormals kept. The result must be exact unless kRounds, and then c is 0.
+template <Type kType, bool kRounds = false>
+SG_DEVICE u32 fma_pairs(u32 a, u32 b, u32 c) {
+  u32 d;
+  if constexpr (kType == Type::f16) asm("fma.rn.f16x2 %0, %1, %2, %3;" : "=r"(d) : "r"(a), "r"(b), "r"(c));
+  else asm("fma.rn.bf16x2 %0, %1, %2, %3;" : "=r"(d) : "r"(a), "r"(b), "r"(c));
+  return d;
+}
+
+// ---- Matrix instructions. Below, lane = 4 * quad + t.
+
+// Numbers the threads of a block as these instructions do. A kernel that uses them takes its warp and lane from this.
+SG_DEVICE u32 fragment_thread() { return threadIdx.x; }
+
+// Loads four 8 x 8 matrices of 16-bit values. Lane 8i + r names row r of matrix i; word i of the result is
+// columns 2t and 2t + 1 of row `quad` of matrix i.
+SG_DEVICE Vector ldmatrix(u32 shared_row) {
+  Vector v;
+  asm volatile("ldmatrix.sync.aligned.m8n8.x4.shared.b16 {%0, %1, %2, %3}, [%4];"
+               : "=r"(v.word[0]), "=r"(v.word[1]), "=r"(v.word[2]), "=r"(v.word[3])
+               : "r"(shared_row)
+               : "memory");
+  return v;
+}
+
+// c[16 rows, 8 tokens] += a[16 rows, 16 k] * b[16 k, 8 tokens], in f32.
+//   a.word[i]: row quad + 8 (i % 2), k = 2t + 8 (i / 2) and the next
+//   b0, b1:    token quad,           k = 2t, then 2t + 8, and the next
+//   c[i]:      row quad + 8 (i / 2), token 2t + i % 2
+template <Type kType>
+SG_DEVICE void mma(float (&c)[4], const Vector& a, u32 b0, u32 b1) {
+#define SG_MMA(type)                                                                                           \
+  asm("mma.sync.aligned.m16n8k16.row.col.f32." type "." type ".f32 {%0, %1, %2, %3}, {%4, %5, %6, %7}, "       \
+      "{%8, %9}, {%0, %1, %2, %3};"                                                                            \
+      : "+f"(c[0]), "+f"(c[1]), "+f"(c[2]), "+f"(c[3])                                                         \
+      : "r"(a.word[0]), "r"(a.word[1]), "r"(a.word[2]), "r"(a.word[3]), "r"(b0), "r"(b1))
+  if constexpr (kType == Type::f16) SG_MMA("f16");
+  else SG_MMA("bf16");
+#undef SG_MMA
+}
+
+// `mma` takes FP8 from PTX 8.4 on, which came with CUDA 12.4.
+constexpr bool kCompilerHasFp8Products = __CUDACC_VER_MAJOR__ * 100 + __CUDACC_VER_MINOR__ >= 1204;
+
+// The low or the high two of four FP8 values, as f16.
+template <Type kType>
+SG_DEVICE u32 fp8_to_f16(u32 word, bool high) {
+  if constexpr (kType == Type::e5m2) return select_bytes(word, 0, high ? 0x3424 : 0x1404);
+  else return from_e4m3_pair(high ? word >> 16 : word);
+}
+
+// Half of `mma_bytes`, on f16. The two operands permute their columns alike.
+template <Type kA, Type kB>
+SG_DEVICE void mma_widened(float (&c)[4], u32 upper, u32 lower, u32 b) {
+  const Vector a = {{fp8_to_f16<kA>(upper, false), fp8_to_f16<kA>(lower, false), fp8_to_f16<kA>(upper, true),
+                     fp8_to_f16<kA>(lower, true)}};
+  mma<Type::f16>(c, a, fp8_to_f16<kB>(b, false), fp8_to_f16<kB>(b, true));
+}
+
+// As `mma`, over 32 columns of one byte: i8 or u8 by i8 in i32, or E4M3FN and E5M2 in f32.
+//   a.word[i]: row quad + 8 (i % 2), k = 4t + 16 (i / 2) and the next three
+//   b0, b1:    token quad,           k = 4t, then 4t + 16, and the next three
+template <Type kA, Type kB, class Sum>
+SG_DEVICE void mma_bytes(Sum (&c)[4], const Vector& a, u32 b0, u32 b1) {
+#define SG_MMA(sum, types, kind)                                                                             \
+  asm("mma.sync.aligned.m16n8k32.row.col." sum types sum " {%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, "   \
+      "{%0, %1, %2, %3};"                                                                                    \
+      : kind(c[0]), kind(c[1]), kind(c[2]), kind(c[3])                                                       \
+      : "r"(a.word[0]), "r"(a.word[1]), "r"(a.word[2]), "r"(a.word[3]), "r"(b0), "r"(b1))
+  if constexpr (kA == Type::u8) SG_MMA("s32", ".u8.s8.", "+r");
+  else if constexpr (kA == Type::i8) SG_MMA("s32", ".s8.s8.", "+r");
+  else if constexpr (!kCompilerHasFp8Products)
+    mma_widened<kA, kB>(c, a.word[0], a.word[1], b0), mma_widened<kA, kB>(c, a.word[2], a.word[3], b1);
+  else if constexpr (kA == Type::e4m3fn && kB == Type::e4m3fn) SG_MMA("f32", ".e4m3.e4m3.", "+f");
+  else if constexpr (kA == Type::e4m3fn) SG_MMA("f32", ".e4m3.e5m2.", "+f");
+  else if constexpr (kB == Type::e4m3fn) SG_MMA("f32", ".e5m2.e4m3.", "+f");
+  else SG_MMA("f32", ".e5m2.e5m2.", "+f");
+#undef SG_MMA
+}
+
+}  // namespace sg

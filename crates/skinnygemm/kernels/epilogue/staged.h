@@ -1,0 +1,137 @@
+// Takes a job's sums through shared memory to the epilogue: that turns them to lie along N, and lets the blocks of a
+// cluster add theirs in a fixed order.
+#pragma once
+
+#include "epilogue/epilogue.h"
+#include "pipeline/scheduler.h"
+
+namespace sg {
+
+// A barrier of the kWarps that hold sums.
+template <class C>
+SG_DEVICE void sync_workers() {
+  if constexpr (C::kProducerWarps > 0) named_barrier_sync(1, C::kWarps * kLanes);
+  else sync_block();
+}
+
+template <class C>
+class StagedEpilogue {
+  static constexpr u32 kThreads = C::kWarps * kLanes, kRows = C::kWarps * C::kStrips * kStripRows;
+  static constexpr u32 kRunsPerToken = kRows / kParts<C> / 4, kPassTokens = kThreads / kRunsPerToken;
+  // A cluster has room for all its tokens at once. A lone block takes them in chunks, as its rings are in use again.
+  static constexpr u32 kChunkTokens = C::kChunkFragments * kFragmentTokens;
+  // Padded so that tokens fall in different banks.
+  static constexpr u32 kPitch = kRows * sizeof(float) + sizeof(Vector);
+
+  const TileArgs& tile;
+  const LinearArgs& args;
+  const u32 base, place, column;
+
+  SG_DEVICE void put(const Accumulators<C>& sums, u32 chunk) const {
+    const u32 lane = fragment_thread() % kLanes, row = fragment_thread() / kLanes * C::kStrips * kStripRows + lane / 4;
+    const u32 mine = base + lane % 4 * 2 * kPitch + row * sizeof(float);
+    SG_UNROLL
+    for (u32 t = 0; t < C::kTokenFragments; t++) {
+      if (t / C::kChunkFragments != chunk) continue;
+      SG_UNROLL
+      for (u32 j = 0; j < C::kStrips * 4; j++)
+        shared<float>(mine + (t % C::kChunkFragments * kFragmentTokens + j % 2) * kPitch + j / 2 * 8 * sizeof(float)) =
+            sums[j / 4][t][j % 4];
+    }
+  }
+
+  SG_DEVICE void get(u32 token, Run<C, 4>& run) const {
+    SG_UNROLL
+    for (u32 part = 0; part < kParts<C>; part++) {
+      const u32 at = base + token * kPitch + run_at<C>(place, part) * sizeof(Vector);
+      Vector shares[C::kMostSplit];
+      SG_UNROLL
+      for (u32 rank = 0; rank < C::kMostSplit; rank++) {
+        if constexpr (C::kMostSplit == 1) shares[rank] = shared<Vector>(at);
+        else if (rank < tile.split) shares[rank] = ld_shared_cluster(rank, at);
+      }
+      SG_UNROLL
+      for (u32 j = 0; j < C::kMostSplit * 4; j++) {
+        if (j < 4) run[part][j] = as_float(shares[0].word[j]);
+        else if (j / 4 < tile.split) run[part][j % 4] += as_float(shares[j / 4].word[j % 4]);
+      }
+    }
+  }
+
+  // Whether the thread's runs share their bias, and can each be stored at once in 16 bits.
+  SG_DEVICE bool is_plain() const {
+    const Matrix& out = args.out;
+    return args.bias.row_stride == 0 && args.bias.row_axes == 0 && (out.type == Type::bf16 || out.type == Type::f16) &&
+           out.row_axes == 0 && out.column_stride == 2 && (u64(out.data) | out.row_stride) % 8 == 0 &&
+           column + 4 <= outputs<C>(args);
+  }
+
+  SG_DEVICE void store_plainly(const Epilogue<C, 4, true>& epilogue, u32 first_token, u32 token, u32 tokens) const {
+    constexpr u32 kTogether = C::kMostSplit > 1 ? 1 : C::kFused && (C::kProducerWarps < 4 || C::kWarps > 8) ? 2 : 4;
+    const u32 stride = kPassTokens * (C::kMostSplit == 1 ? 1 : tile.split);
+    u8* out = args.out.data + (first_token + token) * args.out.row_stride + column * u64(2);
+    SG_NO_UNROLL
+    for (; token < tokens; token += kTogether * stride) {
+      Run<C, 4> runs[kTogether];
+      u32 own[kTogether];
+      float scales[kTogether];
+      SG_UNROLL
+      for (u32 i = 0; i < kTogether; i++) {
+        // A residual may be the result, of which a thread may read only its own part.
+        own[i] = first_token + (token + i * stride < tokens ? token + i * stride : token);
+        scales[i] = epilogue.scale_of(own[i]);
+      }
+      SG_UNROLL
+      for (u32 i = 0; i < kTogether; i++) {
+        get(own[i] - first_token, runs[i]);
+        epilogue.scale(own[i], scales[i], runs[i]);
+      }
+      epilogue.conclude(own, runs);
+      SG_UNROLL
+      for (u32 i = 0; i < kTogether; i++, out += stride * args.out.row_stride) {
+        const auto pair = [&](const float* sums) { return to_pair(args.out.type, sums[0], sums[1]); };
+        if (token + i * stride < tokens) store(out, pair(runs[i][0]) | u64(pair(runs[i][0] + 2)) << 32);
+      }
+    }
+  }
+
+ public:
+  SG_DEVICE StagedEpilogue(const TileArgs& tile, u32 first_strip)
+      : tile(tile),
+        args(tile.linear),
+        base(shared_memory() + tile.sums_at),
+        place(thread_index() % kRunsPerToken),
+        column(first_strip / kParts<C> * kStripRows + place * 4) {}
+
+  // Follows `sync_workers`.
+  SG_DEVICE void run(const Accumulators<C>& sums, u32 first_token, u32 rank) const {
+    const u32 end = min(args.m, first_token + C::kTokenFragments * kFragmentTokens);
+    const u32 own_token = rank * kPassTokens + thread_index() / kRunsPerToken;
+    const Epilogue<C, 4, true> epilogue(args, column);
+    SG_NO_UNROLL
+    for (u32 chunk = 0; first_token < end; chunk++, first_token += kChunkTokens) {
+      if (chunk > 0) sync_workers<C>();
+      put(sums, chunk);
+      if constexpr (C::kMostSplit == 1) sync_workers<C>();
+      else cluster_arrive_release(), cluster_wait();
+
+      const u32 tokens = min(end - first_token, kChunkTokens);
+      if (is_plain()) {
+        store_plainly(epilogue, first_token, own_token, tokens);
+      } else {
+        SG_NO_UNROLL
+        for (u32 token = own_token; token < tokens; token += kPassTokens * tile.split) {
+          Run<C, 4> run;
+          get(token, run);
+          finish<C>(args, first_token + token, column, run);
+        }
+      }
+      sync_warp();
+      if (C::kChunkFragments == C::kTokenFragments) break;
+    }
+    // No block ends while another still reads its sums.
+    if constexpr (C::kMostSplit > 1) cluster_arrive(), cluster_wait();
+  }
+};
+
+}  // namespace sg

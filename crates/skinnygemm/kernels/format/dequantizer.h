@@ -1,0 +1,136 @@
+// Packed codes to the exact operands of a matrix instruction. C::kHalf is the 16-bit type of the operands.
+#pragma once
+
+#include "format/packed.h"
+#include "pipeline/rows.h"
+
+namespace sg {
+
+// What the lane's two rows have in one span.
+template <class C>
+class Dequantizer {
+  using P = Packed<C>;
+  static constexpr bool kF16 = C::kHalf == Type::f16, kFloats = is_float(C::kCode);
+  static constexpr u32 kBoth = 0x00010001, kAll = 0x01010101, kSign = 0x8000;
+  static constexpr u32 kMantissa = kF16 ? 10 : 7, kExponentOne = 1 << kMantissa, kBias = kF16 ? 15 : 127;
+  // An integer operand is smaller than its code by this power of two. 2^24 / 2^15 and 2^133 / 2^127 are the least that
+  // `integer_pair` can do. With 2^16, the sum of a span cannot overflow whatever x is, and its products are still exact.
+  // Some of AMD's matrix instructions would flush those to zero.
+  static constexpr u32 kLeastPower = kF16 ? 9 : 6, kPower = kF16 || kIsa != Isa::nvidia ? kLeastPower : 16;
+  static constexpr u32 kMultiplier = (2 * kBias + kLeastPower - kPower) * kExponentOne;
+  // -kMiddleCode / kShrink, a power of two.
+  static constexpr u32 kMiddleOffset = kSign | (C::kBits - 1 + kBias - kPower) * kExponentOne;
+  // Integers as FP8 operands.
+  static constexpr bool kAsFp8 = C::kBytes && !kFloats && is_float(C::kX);
+  // What an operand is smaller by than its code. As FP8, an integer counts E4M3's smallest subnormal.
+  static constexpr float kShrink = kAsFp8 ? 512 << kIsFnuz : kFloats || C::kBytes ? 1 : 1 << kPower;
+  static constexpr u32 kShrinkBits = (kBias + kPower) * kExponentOne;
+
+  typename P::Group group;
+  // -zero / kShrink, twice, for the lane's two rows.
+  u32 offsets[2];
+
+  // A byte under a zero high byte reads, in both types, as that many units of the smallest subnormal. One multiply-add
+  // by a large power of two then gives (code - zero) / kShrink with no rounding: the difference has at most 8 bits.
+  // The second nibble of a byte is read in place, as 16 times its code, and takes a multiplier 16 times smaller.
+  SG_DEVICE u32 integer_pair(const Tile<C>& tile, u32 word, u32 bit, u32 upper) const {
+    const u32 in_place = P::kHighBits ? 0 : bit % 8;
+    const u32 codes = P::kWordBits == 8 ? select_bytes(tile.words.word[word], 0, bit ? 0x4341 : 0x4240)
+                      : P::kHighBits    ? tile.codes(word, bit, kBoth)
+                                        : tile.words.word[word] >> (bit - in_place) & (15 << in_place) * kBoth;
+    return fma_pairs<C::kHalf>(codes, (kMultiplier - in_place * kExponentOne) * kBoth, offsets[upper]);
+  }
+
+  // The exponent and mantissa go to the low end of the 16-bit type's, and a power of two mends the bias.
+  SG_DEVICE u32 float_pair(u32 word, u32 bit) const {
+    using S = Small<C::kCode>;
+    // Its top exponent is one that f16 keeps for infinity.
+    if constexpr (kF16 && C::kCode == Type::e5m2fnuz) return widen_pair<C::kCode, C::kHalf>(word, bit / 8);
+    const u32 place = kMantissa - S::kMantissa, moved = place >= bit ? word << (place - bit) : word >> (bit - place);
+    u32 bits = (moved & ((S::kSign - 1) << place) * kBoth) | (word << (16 - C::kBits - bit) & kSign * kBoth);
+    // Two copies of a nibble do not overlap in bf16, so one multiplication makes both shifts.
+    if constexpr (C::kBits == 4 && !kF16 && kIsa == Isa::nvidia) {
+      const u32 codes = word >> bit / 8 * 8 & (15 << bit % 8) * kBoth;
+      bits = codes * ((1 << place | kSign >> 3) >> bit % 8) & (kSign | 7 << place) * kBoth;
+    }
+    return fma_pairs<C::kHalf>(bits, (2 * kBias - S::kBias) * kExponentOne * kBoth, 0);
+  }
+
+  SG_DEVICE u32 scale_twice(u32 upper) const {
+    if constexpr (C::kScale != C::kHalf) return to_halves<C::kHalf>(scale(upper), scale(upper));
+    else {
+      const u32 both = kFloats ? group.scales.bits : fma_pairs<C::kHalf>(group.scales.bits, kShrinkBits * kBoth, 0);
+      return select_bytes(both, 0, upper ? 0x3232 : 0x1010);
+    }
+  }
+
+ public:
+  static constexpr Type kByteType = kAsFp8 ? kE4M3 : C::kCode;
+  static constexpr bool kHasScale = true, kHasOffset = C::kHasOffsets;
+  // Whether `bytes` leaves the zero point in.
+  static constexpr bool kHasZero = kByteType == Type::u8;
+
+  Dequantizer() = default;
+
+  SG_DEVICE explicit Dequantizer(const typename P::Group& group) : group(group) {
+    SG_UNROLL
+    for (u32 upper = 0; upper < 2; upper++) {
+      if constexpr (C::kHasZeros) {
+        const u32 zero_twice = select_bytes(group.zeros, 0, upper ? 0x4141 : 0x4040);
+        offsets[upper] = fma_pairs<C::kHalf>(zero_twice, (kSign | kMultiplier) * kBoth, 0);
+      } else {
+        offsets[upper] = kMiddleOffset * kBoth;
+      }
+    }
+  }
+
+  SG_DEVICE float scale(u32 upper) const { return group.scale(upper) * kShrink; }
+  SG_DEVICE float offset(u32 upper) const { return group.offset(upper); }
+  SG_DEVICE int zero(u32 upper) const { return group.zero(upper); }
+
+  // The 16-bit operand of the tile's 16 columns `index`.
+  SG_DEVICE Vector halves(const Tile<C>& tile, u32 index) const {
+    Vector a;
+    SG_UNROLL
+    for (u32 i = 0; i < 4; i++) {
+      const u32 pair = index * 4 + i, word = pair / P::kPairsPerWord, bit = pair % P::kPairsPerWord * P::kWordBits;
+      if constexpr (kFloats) a.word[i] = float_pair(tile.words.word[word], bit);
+      else a.word[i] = integer_pair(tile, word, bit, i % 2);
+    }
+    return a;
+  }
+
+  // The same, times the scale and plus the offset, rounded once. C::kHalfScales says that 16 bits hold `scale`.
+  SG_DEVICE Vector rounded(const Tile<C>& tile, u32 index) const {
+    Vector a = halves(tile, index);
+    SG_UNROLL
+    for (u32 i = 0; i < 4; i++) {
+      const auto value = [&](u32 bits) {
+        return dequantize<C, true>(to_float<C::kHalf>(bits), scale(i % 2), offset(i % 2));
+      };
+      if constexpr (C::kHalfScales) a.word[i] = fma_pairs<C::kHalf, true>(a.word[i], scale_twice(i % 2), 0);
+      else a.word[i] = to_halves<C::kHalf>(value(a.word[i]), value(a.word[i] >> 16));
+    }
+    return a;
+  }
+
+  // Takes the zero point out of a word of `bytes`. Codes of 8 bits must have the middle one.
+  SG_DEVICE u32 centered(u32 codes, u32 upper) const {
+    if constexpr (!kHasZero) return codes;
+    else return (C::kBits == 8 ? codes : (codes | 0x80 * kAll) - zero(upper) * kAll) ^ 0x80 * kAll;
+  }
+
+  // One row's share of the same columns as bytes, in the order of `read_bytes`.
+  SG_DEVICE u32 bytes(const Tile<C>& tile, u32 index, u32 upper) const {
+    if constexpr (P::kWordBits == 8) {
+      return select_bytes(tile.words.word[2 * index], tile.words.word[2 * index + 1], upper ? 0x7351 : 0x6240);
+    } else {
+      const u32 codes = tile.codes(index, 4 * upper, kAll), zeros = zero(upper) * kAll;
+      if constexpr (!kAsFp8) return codes;
+      // The E4M3 bytes 0 to 15 are that many of its smallest subnormal. The top bit of 128 + code - zero is the sign.
+      return byte_distances(codes, zeros) | (~((codes | 0x80 * kAll) - zeros) & 0x80 * kAll);
+    }
+  }
+};
+
+}  // namespace sg
