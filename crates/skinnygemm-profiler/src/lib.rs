@@ -2,6 +2,7 @@
 
 pub mod bench;
 pub mod choice;
+mod coding;
 pub mod conformance;
 pub mod data;
 pub mod memory;

@@ -6,8 +6,9 @@ use std::f64::consts::{PI, SQRT_2};
 use std::fmt;
 
 use skinnygemm::internal::{self, Codes};
-use skinnygemm::{Activation, DType, Element, Precision, Weight};
+use skinnygemm::{Activation, DType, Precision, Weight};
 
+use crate::coding::Coding;
 use crate::numbers;
 
 /// Half the distance from 1 to the next f32.
@@ -63,10 +64,7 @@ impl Values {
             Values::Coded(codes) => codes,
         };
         let Codes { format, groups, codes, zeros, globals, group_index, .. } = &**from;
-        let steps: [f64; 256] = std::array::from_fn(|code| match format.element() {
-            Element::Float(dtype) if code >> dtype.bits() == 0 => numbers::decode(&[code as u8], dtype).real(),
-            _ => code as f64,
-        });
+        let steps = Coding::of(format.element()).values();
         let in_order = (0..).flat_map(|group| std::iter::repeat_n(group, format.group_len(k)));
         let places = group_index.iter().map(|&group| group as usize).chain(in_order).take(k);
         let (supers, super_len) = (format.super_groups(k), format.super_group_size().unwrap_or(1));

@@ -2,25 +2,19 @@
 
 use fastrand::Rng;
 use skinnygemm::internal::{self, Codes};
-use skinnygemm::{DType, Device, Element, Result, Scaling, View, Weight};
+use skinnygemm::{DType, Device, Result, Scaling, View, Weight};
 
 use super::case::{Case, Fill};
 use super::guarded::pick;
 use super::operands::{small_integer, start_then_ones};
+use crate::coding::Coding;
 use crate::data::{self, narrow, normal};
-use crate::numbers::{self, Value};
-
-fn float_code(value: f32, dtype: DType) -> u8 {
-    let mut bytes = Vec::new();
-    numbers::encode(Value::Real(value.into()), dtype, &mut bytes);
-    bytes[0]
-}
 
 pub(super) fn random_codes(case: &Case, rng: &mut Rng) -> Codes {
     let (n, k, format) = (case.n, case.k, internal::format_for(case.format, case.dtype));
-    let float = if let Element::Float(dtype) = format.element() { Some(dtype) } else { None };
+    let coding = Coding::of(format.element());
     let (most, scale_type) = (255u8 >> (8 - format.element().bits()), format.scale_type().expect("it is settled"));
-    let middle = if float.is_some() { 0 } else { most / 2 + 1 };
+    let middle = coding.middle();
     let groups = format.groups(k) + usize::from(format.is_act_order());
     let (has_supers, offset_type) = (format.super_group_size().is_some(), format.offset_type().or(format.zero_type()));
     let mut group = || {
@@ -31,7 +25,7 @@ pub(super) fn random_codes(case: &Case, rng: &mut Rng) -> Codes {
                 (weight * normal(rng), rng.f32() * f32::from(most))
             }
             Fill::Random { weight, .. } => {
-                let size = weight * float.map_or(1.0, |dtype| 8.0 / numbers::largest(dtype) as f32);
+                let size = weight * coding.usual_scale();
                 (size * (0.5 + rng.f32()) * if rng.u8(..4) == 0 { -1.0 } else { 1.0 }, weight * normal(rng))
             }
             Fill::Integers | Fill::LastTokenNan => (pick(rng, &[-1.0, 0.5, 1.0, 2.0]), small_integer(rng) / 2.0),
@@ -51,12 +45,11 @@ pub(super) fn random_codes(case: &Case, rng: &mut Rng) -> Codes {
     let super_scales: Vec<_> = (0..n * format.super_groups(k)).map(&mut multiplier).collect();
     let super_offsets = (0..offset_type.map_or(0, |_| super_scales.len())).map(multiplier).collect();
 
-    let finite = |code: &u8| float.is_none_or(|dtype| numbers::decode(&[*code], dtype).real().is_finite());
-    let every: Vec<u8> = (0..=most).filter(finite).collect();
-    let code = |i| match (case.fill, float) {
-        (Fill::Fixed(fixed), Some(dtype)) => float_code(start_then_ones(fixed.weight, i % k), dtype),
-        (Fill::Fixed(fixed), None) => start_then_ones(fixed.weight, i % k) as u8 + zeros[0],
-        (Fill::Integers | Fill::LastTokenNan, Some(dtype)) => float_code(small_integer(rng), dtype),
+    let values = coding.values();
+    let every: Vec<u8> = (0..=most).filter(|&code| values[usize::from(code)].is_finite()).collect();
+    let code = |i| match case.fill {
+        Fill::Fixed(fixed) => coding.code(start_then_ones(fixed.weight, i % k), zeros[0]),
+        Fill::Integers | Fill::LastTokenNan if !coding.is_whole() => coding.code(small_integer(rng), middle),
         _ if case.every_code => every[(i + i / k) % every.len()],
         _ => pick(rng, &every),
     };
@@ -89,10 +82,9 @@ pub(super) fn pack(codes: &Codes, device: Device) -> Result<Weight> {
     let scales = floats(&codes.scales, format.scale_type())?.expect("codes have scales");
     let (zeros, offsets) =
         (grid(codes, &codes.zeros), floats(&codes.offsets, format.offset_type().or(format.zero_type()))?);
-    let middle = 1 << (format.element().bits() - 1);
-    let signed: Vec<i8> = codes.codes.iter().map(|&code| code.wrapping_sub(middle) as i8).collect();
-    let is_signed =
-        matches!(format.element(), Element::Int(_)) && !format.is_asymmetric() && format.zero_type().is_none();
+    let coding = Coding::of(format.element());
+    let signed: Vec<i8> = codes.codes.iter().map(|&code| code.wrapping_sub(coding.middle()) as i8).collect();
+    let is_signed = coding.is_signed() && !format.is_asymmetric() && format.zero_type().is_none();
     let view = if is_signed { View::new(&signed, &[n, k])? } else { View::new(&codes.codes, &[n, k])? };
 
     let mut builder = Weight::from_codes(view, format, &scales);

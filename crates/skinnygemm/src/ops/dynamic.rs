@@ -9,7 +9,7 @@ use super::walk::{Blocked, OUT, Walk, X, parts};
 use crate::dtype::DType;
 use crate::error::{Result, ensure, error};
 use crate::tensor::{Dims, View};
-use crate::weight::{Element, Format, Scaling};
+use crate::weight::{Format, Scaling};
 
 pub(crate) struct DynamicCall {
     pub scales: SmallVec<[(ReduceProblem, [usize; 2]); 1]>,
@@ -31,12 +31,9 @@ impl DynamicOperands<'_> {
             InvalidArgument,
             "{format} has more than codes and scales, which is all that activations can have"
         );
-        match format.element() {
-            Element::Int(4) => Ok(DType::I4),
-            Element::Int(8) => Ok(DType::I8),
-            Element::Float(dtype) => Ok(dtype),
-            element => Err(error!(InvalidArgument, "the codes must be int4, int8, FP8 or e2m1, not {element}")),
-        }
+        let (element, has_codes) = (format.element(), format.dense_type().is_none());
+        let dtype = element.tensor_type().filter(|_| has_codes);
+        dtype.ok_or_else(|| error!(InvalidArgument, "the codes must be int4, int8, FP8 or e2m1, not {element}"))
     }
 
     /// The shape of the values that share a scale.
@@ -73,7 +70,8 @@ impl DynamicOperands<'_> {
         let codes = codes.view(outs.map(|it| it[0]), x.device, &[("x", Some(x))])?;
         let mut scales =
             scales.view(outs.map(|it| it[1]), x.device, &[("x", Some(x)), ("itself", outs.map(|it| it[0]))])?;
-        let largest = codes.dtype.integer_range().map_or_else(|| self.format.largest_code() as u32, |it| it.1 as u32);
+        let largest =
+            codes.dtype.integer_range().map_or_else(|| self.format.element().largest_value() as u32, |it| it.1 as u32);
         let is_needed = !scales.is_empty();
         scales.strides.resize(x.shape.len(), 0);
 

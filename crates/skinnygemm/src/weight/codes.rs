@@ -1,7 +1,6 @@
 //! A quantized weight, unpacked: what every source of weights produces and every layout consumes.
 
 use super::format::Format;
-use crate::dtype::DType;
 use crate::error::{Result, ensure, error};
 use crate::limits::MOST_SIZE;
 use crate::tensor::filled_vec;
@@ -105,14 +104,6 @@ pub struct Codes {
     pub group_index: Vec<u32>,
 }
 
-/// A mask, and what it leaves of the codes that are not finite.
-fn non_finite_pattern(dtype: DType) -> Option<(u8, u8)> {
-    let float = dtype.small_float().filter(|_| dtype.is_fp8())?;
-    let codes = (0..=u8::MAX).filter(|&code| !float.decode(code).is_finite());
-    let (all, any) = codes.fold((u8::MAX, 0), |(all, any), code| (all & code, any | code));
-    Some((all | !any, all))
-}
-
 impl Codes {
     pub(super) fn outline(&self) -> Outline {
         let Self { format, n, k, groups, .. } = *self;
@@ -166,7 +157,7 @@ impl Codes {
 
     /// The values of a row, each rounded once.
     pub(super) fn dequantize(&self, row: usize, to: &mut [f32]) {
-        let float = self.format.float_code().and_then(DType::small_float);
+        let element = self.format.element;
         let global = self.globals.get(row).map_or(1.0, |&global| global.into());
         let of_group = |group| {
             let offset = (!self.offsets.is_empty()).then(|| self.offset(row, group));
@@ -176,7 +167,7 @@ impl Codes {
         for (i, (to, codes)) in to.chunks_mut(run).zip(self.codes[row * self.k..].chunks(run)).enumerate() {
             let (zero, scale, offset) = of_group(self.group_of(i * run));
             for (to, &code) in to.iter_mut().zip(codes) {
-                let scaled = f64::from(float.map_or(f32::from(code) - zero, |float| float.decode(code))) * scale;
+                let scaled = f64::from(element.value(code) - zero) * scale;
                 *to = (offset.map_or(scaled, |offset| scaled + offset) * global) as f32;
             }
         }
@@ -206,7 +197,7 @@ impl Codes {
             }
         }
         let (element, spare) = (self.format.element, (0xff00_u16 >> (8 - self.format.element.bits())) as u8);
-        let (mask, pattern) = self.format.float_code().and_then(non_finite_pattern).unwrap_or((0, 1));
+        let (mask, pattern) = element.non_finite_pattern().unwrap_or((0, 1));
         for (name, values) in [("code", &self.codes), ("zero point", &self.zeros)] {
             if let Some(i) = find(values, |code| (code & spare != 0) | (code & mask == pattern)) {
                 let (at, code) = (place(i, values.len()), values[i]);
@@ -217,18 +208,5 @@ impl Codes {
             }
         }
         Ok(())
-    }
-}
-
-#[cfg(test)]
-mod tests {
-    use super::*;
-
-    #[test]
-    fn the_pattern_finds_just_the_codes_that_are_not_finite() {
-        for dtype in DType::all().filter(|dtype| dtype.is_fp8()) {
-            let ((mask, pattern), float) = (non_finite_pattern(dtype).unwrap(), dtype.small_float().unwrap());
-            assert!((0..=u8::MAX).all(|code| (code & mask == pattern) != float.decode(code).is_finite()), "{dtype}");
-        }
     }
 }

@@ -2,63 +2,11 @@
 
 use std::fmt;
 
+use super::element::Element;
 use crate::dtype::DType;
 use crate::error::{Result, ensure};
 
-/// What one weight is stored as.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
-#[non_exhaustive]
-pub enum Element {
-    /// A float with no scale.
-    Dense(DType),
-    /// An integer code of this many bits.
-    Int(u8),
-    /// An FP8 or FP4 code.
-    Float(DType),
-}
-
-const ELEMENTS: [Element; 14] = [
-    Element::Dense(DType::F32),
-    Element::Dense(DType::F16),
-    Element::Dense(DType::BF16),
-    Element::Int(2),
-    Element::Int(3),
-    Element::Int(4),
-    Element::Int(5),
-    Element::Int(6),
-    Element::Int(8),
-    Element::Float(DType::E4M3FN),
-    Element::Float(DType::E4M3FNUZ),
-    Element::Float(DType::E5M2),
-    Element::Float(DType::E5M2FNUZ),
-    Element::Float(DType::E2M1),
-];
-
 pub(super) const SCALE_TYPES: [DType; 5] = [DType::F32, DType::F16, DType::BF16, DType::E4M3FN, DType::E8M0];
-
-impl Element {
-    /// Every element.
-    pub fn all() -> &'static [Element] {
-        &ELEMENTS
-    }
-
-    /// The bits of one element.
-    pub fn bits(self) -> usize {
-        match self {
-            Element::Dense(dtype) | Element::Float(dtype) => dtype.bits(),
-            Element::Int(bits) => bits.into(),
-        }
-    }
-}
-
-impl fmt::Display for Element {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        match self {
-            Element::Dense(dtype) | Element::Float(dtype) => write!(f, "{dtype}"),
-            Element::Int(bits) => write!(f, "int{bits}"),
-        }
-    }
-}
 
 /// Which weights share a scale.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
@@ -159,7 +107,7 @@ impl Format {
     /// Whether f32 holds what a group adds, and each product of a code and a scale.
     pub(crate) fn has_exact_terms(&self) -> bool {
         match self.super_group {
-            Some(_) => self.element.bits() <= 6,
+            Some(_) => self.element.most_significant_bits() <= 6,
             None => self.zero_type.is_none() && self.scale_type != Some(DType::F32),
         }
     }
@@ -195,18 +143,9 @@ impl Format {
         self.element.bits().saturating_sub(self.word_bits())
     }
 
-    /// The value of the largest code, before the zero point.
-    pub(crate) fn largest_code(&self) -> f64 {
-        let integer = || ((1u64 << self.element.bits()) - 1) as f64;
-        self.float_code().and_then(DType::normal_range).map_or_else(integer, |range| range.1)
-    }
-
     /// The type of a dense format.
     pub fn dense_type(&self) -> Option<DType> {
-        match self.element {
-            Element::Dense(dtype) => Some(dtype),
-            _ => None,
-        }
+        self.element.dense_type()
     }
 
     /// The columns of a group, where a row has several.
@@ -254,14 +193,14 @@ impl Format {
 
     /// The zero point of a symmetric format, whose signed codes are stored with this added.
     pub(crate) fn middle_code(&self) -> u8 {
-        if let Element::Int(bits) = self.element { 1 << (bits - 1) } else { 0 }
+        self.element.middle_code()
     }
 
     /// Refuses parts that cannot go together.
     pub(super) fn check(&self) -> Result<()> {
         let (element, grouped) = (self.element, matches!(self.scaling, Some(Scaling::Group(_))));
         ensure!(
-            !(self.asymmetric || self.zero_type.is_some()) || self.float_code().is_none(),
+            !(self.asymmetric || self.zero_type.is_some()) || element.takes_zero_points(),
             InvalidArgument,
             "{element} codes have no zero points"
         );

@@ -3,7 +3,8 @@
 use std::fmt;
 use std::str::FromStr;
 
-use super::format::{Element, Format, SCALE_TYPES, Scaling};
+use super::element::Element;
+use super::format::{Format, SCALE_TYPES, Scaling};
 use crate::dtype::DType;
 use crate::error::{Error, Result, ensure, error, list, quote};
 use crate::limits::MOST_SIZE;
@@ -52,7 +53,7 @@ impl Format {
                 list(ALIASES.map(|it| it.0))
             )
         })?;
-        let is_dense = matches!(element, Element::Dense(_));
+        let is_dense = element.dense_type().is_some();
         ensure!(!is_dense || parts.peek().is_none(), InvalidArgument, "{element} has no scales, so it takes no suffix");
 
         let is_scaling =

@@ -3,6 +3,7 @@
 use super::Weight;
 use super::blocks::assemble;
 use super::codes::{Codes, Outline};
+use super::element::Element;
 use super::format::{Format, SCALE_TYPES, Scaling};
 use super::regroup::transfer;
 use crate::dtype::DType;
@@ -160,9 +161,12 @@ impl<'a> FromCodes<'a> {
         if let Some(global) = &self.global_scale {
             result.globals = read_globals(global, n)?;
         }
-        match format.float_code() {
-            Some(dtype) => read_float_codes(&self.codes, dtype, &mut result)?,
-            None => read_integer_codes(&self.codes, self.zeros.as_ref().filter(|_| format.asymmetric), &mut result)?,
+        match format.element {
+            Element::Float(dtype) => read_float_codes(&self.codes, dtype, &mut result)?,
+            Element::Int(_) => {
+                read_integer_codes(&self.codes, self.zeros.as_ref().filter(|_| format.asymmetric), &mut result)?
+            }
+            Element::Dense(_) => unreachable!("a dense format was refused"),
         }
         Ok(result)
     }
@@ -309,7 +313,7 @@ fn read_integer_codes(view: &View<'_>, zeros: Option<&View<'_>>, to: &mut Codes)
             Ok(())
         })?;
     }
-    let (shift, most) = (if signed { format.middle_code().into() } else { 0.0 }, format.largest_code());
+    let (shift, most) = (if signed { format.middle_code().into() } else { 0.0 }, format.element.largest_value());
     let rule = if zeros.is_some() {
         "codes and zeros are all signed or all unsigned"
     } else if format.zero_type.is_some() {

@@ -72,7 +72,7 @@ impl Magnitudes {
 
     #[inline(always)]
     pub(super) fn of(codes: &Codes) -> Self {
-        let (format, largest_code) = (codes.format, codes.format.largest_code() as f32);
+        let (format, largest_code) = (codes.format, codes.format.element.largest_value() as f32);
         let [scales, offsets] = codes.multiplied_out();
         let reach = |((scale, offset), &zero): ((&f32, &f32), &u8)| {
             let (below, above) = (f32::from(zero), largest_code - f32::from(zero));
@@ -80,7 +80,7 @@ impl Magnitudes {
         };
         let most_value = f64::from(most(scales.iter().zip(&offsets).zip(&codes.zeros).map(reach)));
         let least_scale = f64::from(least_but_zero(&scales).min(least_but_zero(&offsets)));
-        let least_code = format.float_code().and_then(DType::small_float).map_or(1.0, |float| float.decode(1).into());
+        let least_code = format.element.unit();
         let fit = |dtype: DType| {
             let (least_normal, most) = dtype.normal_range().expect("a float type");
             // A subnormal sum of whole multiples of values of the same type is exact.

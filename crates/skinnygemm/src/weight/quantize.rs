@@ -2,9 +2,9 @@
 
 use super::blocks::assemble;
 use super::codes::{Codes, Outline};
-use super::format::{Element, Format};
+use super::format::Format;
 use super::{Placement, Weight};
-use crate::dtype::{DType, to_odd_f32};
+use crate::dtype::DType;
 use crate::error::{Result, ensure};
 use crate::tensor::{HostView, filled_vec};
 use crate::threads::Pool;
@@ -32,13 +32,8 @@ impl Range {
 
     /// The least scale whose codes reach this range. Zero always has a code, unless there is an offset.
     fn step(self, format: Format) -> f64 {
-        let (Self { low, high }, most, middle) =
-            (self.with(0.0), format.largest_code(), f64::from(format.middle_code()));
-        match format.element {
-            Element::Float(_) => high.max(-low) / most,
-            _ if format.asymmetric || format.zero_type.is_some() => (high - low) / most,
-            _ => f64::max(high / (middle - 1.0), low.abs() / middle),
-        }
+        let Self { low, high } = self.with(0.0);
+        format.element.least_scale(low, high, format.asymmetric || format.zero_type.is_some())
     }
 
     fn center(self) -> f64 {
@@ -111,7 +106,7 @@ fn choose_grid(ranges: &[Range], global: f64, to: &mut Codes, row: usize) -> Res
 
 fn round_row(values: &[f64], global: f64, to: &mut Codes, row: usize) {
     let (format, group_len) = (to.format, to.format.group_len(to.k));
-    let (float, most) = (format.float_code().and_then(DType::small_float), format.largest_code());
+    let (element, most) = (format.element, format.element.largest_value());
     for (group, values) in values.chunks(group_len).enumerate() {
         let (i, scale) = (row * to.groups + group, f64::from(to.scale(row, group)));
         let (zero, offset) = match format.zero_type {
@@ -120,21 +115,13 @@ fn round_row(values: &[f64], global: f64, to: &mut Codes, row: usize) {
         };
         let (divisor, codes) =
             (if scale > 0.0 { scale * global } else { 1.0 }, &mut to.codes[row * to.k + group * group_len..]);
-        let pairs = codes.iter_mut().zip(values.iter().map(|value| (value - offset) / divisor));
-        // Adding 1.5 × 2⁵² rounds to the nearest integer, ties to even, and leaves it in the low bits.
-        const ROUNDER: f64 = (3u64 << 51) as f64;
-        match float {
-            Some(float) => pairs.for_each(|(code, steps)| *code = float.encode(to_odd_f32(steps), true)),
-            None => pairs
-                .for_each(|(code, steps)| *code = (steps.clamp(-zero, most - zero) + ROUNDER + zero).to_bits() as u8),
-        }
+        element.round(values.iter().map(|value| (value - offset) / divisor), zero, codes);
         // The nearest code to a value near the end of f32's range may lie past that end. The one before it does not.
         if most * divisor + offset.abs() > f32::MAX.into() {
             for (code, &value) in codes.iter_mut().zip(values) {
-                let steps = float.map_or(f64::from(*code) - zero, |float| float.decode(*code).into());
+                let steps = f64::from(element.value(*code)) - zero;
                 if ((steps * divisor + offset) as f32).is_infinite() && (value as f32).is_finite() {
-                    *code =
-                        if float.is_none() && value < 0.0 { code.saturating_add(1) } else { code.saturating_sub(1) };
+                    *code = element.next_toward_zero(*code, value < 0.0);
                 }
             }
         }

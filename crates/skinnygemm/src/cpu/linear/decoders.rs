@@ -1,7 +1,8 @@
 //! From a word of codes in each lane to exact floats.
 
-use crate::cpu::simd::Lanes;
+use crate::cpu::simd::{Lanes, MOST_LANES};
 use crate::dtype::Float;
+use crate::weight::{Element, Format};
 
 /// A kind of code. A word has `COLUMNS` of them.
 ///
@@ -39,6 +40,7 @@ macro_rules! with_decoder {
     ($format:expr, |$decoder:ident| $body:expr) => {{
         use $crate::cpu::linear::decoders::{Floats, Halves, Integers};
         use $crate::dtype::DType;
+        use $crate::weight::Element;
         let float = |dtype: DType| dtype.small_float().expect("it is FP8 or FP4");
         macro_rules! with {
             ($value:expr) => {{
@@ -46,19 +48,47 @@ macro_rules! with_decoder {
                 $body
             }};
         }
-        match ($format.float_code(), $format.element().bits()) {
-            (Some(dtype @ (DType::E4M3FN | DType::E4M3FNUZ)), _) => with!(Halves::<4>::new(float(dtype))),
-            (Some(dtype @ DType::E5M2), _) => with!(Halves::<5>::new(float(dtype))),
-            (Some(dtype), 4) => with!(Floats::<4>(float(dtype))),
-            (Some(dtype), _) => with!(Floats::<8>(float(dtype))),
-            (None, ..=4) => with!(Integers::<4, 0>::new()),
-            (None, 5) => with!(Integers::<4, 1>::new()),
-            (None, 6) => with!(Integers::<4, 2>::new()),
-            (None, _) => with!(Integers::<8, 0>::new()),
+        match $format.element() {
+            Element::Float(dtype @ (DType::E4M3FN | DType::E4M3FNUZ)) => with!(Halves::<4>::new(float(dtype))),
+            Element::Float(dtype @ DType::E5M2) => with!(Halves::<5>::new(float(dtype))),
+            Element::Float(dtype @ DType::E2M1) => with!(Floats::<4>(float(dtype))),
+            Element::Float(dtype @ DType::E5M2FNUZ) => with!(Floats::<8>(float(dtype))),
+            Element::Int(..=4) => with!(Integers::<4, 0>::new()),
+            Element::Int(5) => with!(Integers::<4, 1>::new()),
+            Element::Int(6) => with!(Integers::<4, 2>::new()),
+            Element::Int(8) => with!(Integers::<8, 0>::new()),
+            other @ (Element::Dense(_) | Element::Int(_) | Element::Float(_)) => unreachable!("{other} has no decoder"),
         }
     }};
 }
 pub(super) use with_decoder;
+
+/// The vector operations that the decoder of a quantized format takes for one column.
+pub(super) fn decoding_cost(format: Format) -> f64 {
+    match format.element() {
+        Element::Int(_) => 1.0 + format.high_bits() as f64 / 2.0,
+        Element::Float(_) => 2.5,
+        Element::Dense(_) => unreachable!("a dense element has no decoder"),
+    }
+}
+
+/// The values of one code in each lane, less their zero points. The generic kernel uses it in place of a [`Decoder`].
+#[inline(always)]
+pub(super) fn decode_lanes<S: Lanes>(simd: S, element: Element, codes: S::Vector, zeros: S::Vector) -> S::Vector {
+    match element {
+        Element::Int(_) => simd.sub(simd.integers_to_floats(codes), zeros),
+        Element::Float(_) => {
+            let mut lanes = [0.0; MOST_LANES];
+            // SAFETY: the array has room for the widest vector.
+            unsafe {
+                simd.store_f32(lanes.as_mut_ptr(), codes);
+                lanes.iter_mut().for_each(|lane| *lane = element.value(lane.to_bits() as u8));
+                simd.load_f32(lanes.as_ptr().cast())
+            }
+        }
+        Element::Dense(_) => unreachable!("a dense element has no codes"),
+    }
+}
 
 /// The bits of the float whose mantissa has its unit at `bit`.
 const fn anchor(bit: usize) -> u32 {

@@ -2,14 +2,14 @@
 
 use super::arithmetic::Singles;
 use super::blocked::{self, Piece, Request};
+use super::decoders::decode_lanes;
 use super::groups::Groups;
 use super::strips::Strips;
 use super::{candidate, operation_cost, ranked_tokens};
 use crate::cpu::elements::{Run, read_floats};
 use crate::cpu::level_of;
-use crate::cpu::simd::{Lanes, MOST_LANES};
+use crate::cpu::simd::Lanes;
 use crate::cpu::work::{apart, with_lanes};
-use crate::dtype::DType;
 use crate::error::Result;
 use crate::ops::{Call, CallWeight, Matrix, Problem};
 use crate::plan::{Candidate, Kernel, Launcher, Queue};
@@ -77,7 +77,7 @@ unsafe fn dequantize<S: Lanes>(
     to: *mut f32,
 ) {
     let (format, strips, groups) = (weight.stored_format(), Strips::<2>::new::<S>(weight, rows), Groups::new(weight));
-    let (bits, float) = (format.word_bits(), format.float_code().and_then(DType::small_float));
+    let bits = format.word_bits();
     let runs = runs.expect("the weight is quantized");
     while let Some((run, group)) = runs.until(columns.end) {
         for v in 0..2 {
@@ -94,13 +94,7 @@ unsafe fn dequantize<S: Lanes>(
                         codes = simd
                             .or(codes, simd.shift(simd.and(simd.shift_right(high[plane], at), 1), 4 + plane as i32));
                     }
-                    let mut values = simd.sub(simd.integers_to_floats(codes), zeros);
-                    if let Some(float) = float {
-                        let mut lanes = [0.0; MOST_LANES];
-                        simd.store_f32(lanes.as_mut_ptr(), codes);
-                        lanes.iter_mut().for_each(|lane| *lane = float.decode(lane.to_bits() as u8));
-                        values = simd.load_f32(lanes.as_ptr().cast());
-                    }
+                    let values = decode_lanes(simd, format.element(), codes, zeros);
                     simd.store_f32(
                         to.add((2 * (column - columns.start) + v) * S::WIDTH),
                         simd.mul_add(values, scales, added),

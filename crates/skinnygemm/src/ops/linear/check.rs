@@ -9,7 +9,7 @@ use crate::error::{Result, ensure, error};
 use crate::limits::MOST_SIZE;
 use crate::ops::common::{Output, Scale, check_device, check_place, check_type};
 use crate::tensor::{Dims, Tensor, View};
-use crate::weight::{Element, Format, Scaling, Weight};
+use crate::weight::{Format, Scaling, Weight};
 
 /// The types of x and of a borrowed weight.
 pub(crate) const INPUTS: [DType; 8] = [F32, F16, BF16, E4M3FN, E4M3FNUZ, E5M2, E5M2FNUZ, I8];
@@ -180,7 +180,7 @@ impl<'a> Operands<'a> {
         );
         let plain = format.has_only_scales() && !matches!(format.scaling(), Some(Scaling::Block(_)));
         ensure!(
-            plain && element.bits() == 8 && !matches!(element, Element::Dense(_)),
+            plain && element.tensor_type().is_some_and(|codes| codes.bits() == 8),
             InvalidArgument,
             "quantize_x is {format}; it must be symmetric int8 or FP8, per tensor, channel or group, as in int8-g128"
         );

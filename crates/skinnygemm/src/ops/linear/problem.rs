@@ -136,7 +136,9 @@ impl Operation for Problem {
     fn uses(&self, dtype: DType) -> bool {
         let of_weight = match self.weight {
             WeightClass::Dense { matrix, .. } => [Some(matrix.dtype), None],
-            WeightClass::Quantized { format, .. } => [format.float_code(), format.scale_type()],
+            WeightClass::Quantized { format, .. } => {
+                [format.element().tensor_type().filter(|codes| codes.is_float()), format.scale_type()]
+            }
         };
         self.x.dtype == dtype || self.out.dtype == dtype || of_weight.contains(&Some(dtype))
     }

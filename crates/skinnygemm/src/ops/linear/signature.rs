@@ -9,7 +9,7 @@ use super::problem::{Problem, WeightClass};
 use crate::dtype::DType;
 use crate::error::{Error, Result, ensure, error, list, quote};
 use crate::limits::MOST_SIZE;
-use crate::weight::{Element, Format, Layout, Magnitudes};
+use crate::weight::{Format, Layout, Magnitudes};
 
 /// What a call has beside x and the weight, as far as a kernel can tell.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
@@ -121,11 +121,7 @@ impl Signature {
 
     /// The type of the weight, if it is borrowed.
     pub fn borrowed_type(&self) -> Option<DType> {
-        let dtype = match self.format.element() {
-            Element::Dense(dtype) | Element::Float(dtype) => Some(dtype),
-            Element::Int(bits) => (bits == 8).then_some(DType::I8),
-        };
-        dtype.filter(|dtype| self.traits.borrowed && INPUTS.contains(dtype))
+        self.format.element().tensor_type().filter(|dtype| self.traits.borrowed && INPUTS.contains(dtype))
     }
 
     /// The format, or the element of a borrowed weight.

@@ -2,9 +2,35 @@
 
 use crate::cpu::linear::strips::Strips;
 use crate::cpu::simd::Bytes;
-use crate::weight::Format;
+use crate::dtype::DType;
+use crate::weight::{Element, Format};
 
 const NIBBLES: u32 = 0x0f0f_0f0f;
+
+/// Which [`Code`] turns an element into bytes.
+#[derive(Clone, Copy)]
+pub(super) enum Unpacking {
+    Nibbles,
+    FiveBits,
+    SixBits,
+    Whole,
+    Fp4,
+}
+
+impl Unpacking {
+    /// `None` for an element whose values no byte stands for.
+    #[inline(always)]
+    pub(super) fn of(element: Element) -> Option<Self> {
+        match element {
+            Element::Int(..=4) => Some(Self::Nibbles),
+            Element::Int(5) => Some(Self::FiveBits),
+            Element::Int(6) => Some(Self::SixBits),
+            Element::Int(8) => Some(Self::Whole),
+            Element::Float(DType::E2M1) => Some(Self::Fp4),
+            Element::Dense(_) | Element::Int(_) | Element::Float(_) => None,
+        }
+    }
+}
 
 /// What the planes of x must know of a format.
 #[derive(Clone, Copy)]
@@ -19,9 +45,11 @@ pub(super) struct Form {
 
 impl Form {
     pub(super) fn of(format: Format) -> Self {
-        let (zero, step) = match format.float_code() {
-            Some(_) => (Fp4::BYTES[0].into(), 0.5),
-            None => (if format.is_asymmetric() { 1 } else { format.middle_code().into() }, 1.0),
+        let (zero, step) = match Unpacking::of(format.element()).expect("the kernel declines other elements") {
+            Unpacking::Fp4 => (Fp4::BYTES[0].into(), 0.5),
+            Unpacking::Nibbles | Unpacking::FiveBits | Unpacking::SixBits | Unpacking::Whole => {
+                (if format.is_asymmetric() { 1 } else { format.middle_code().into() }, 1.0)
+            }
         };
         Self { zero, step, is_interleaved: format.word_bits() == 4 }
     }
@@ -50,12 +78,12 @@ macro_rules! with_code {
                 $body
             }};
         }
-        match $format.element().bits() {
-            _ if $format.float_code().is_some() => with!(codes::Fp4),
-            ..=4 => with!(codes::Nibbles<0>),
-            5 => with!(codes::Nibbles<1>),
-            6 => with!(codes::Nibbles<2>),
-            _ => with!(codes::Whole),
+        match codes::Unpacking::of($format.element()).expect("the kernel declines other elements") {
+            codes::Unpacking::Nibbles => with!(codes::Nibbles<0>),
+            codes::Unpacking::FiveBits => with!(codes::Nibbles<1>),
+            codes::Unpacking::SixBits => with!(codes::Nibbles<2>),
+            codes::Unpacking::Whole => with!(codes::Whole),
+            codes::Unpacking::Fp4 => with!(codes::Fp4),
         }
     }};
 }

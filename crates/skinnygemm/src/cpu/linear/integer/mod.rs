@@ -9,7 +9,7 @@ mod tile;
 
 use std::ops::Range;
 
-use codes::with_code;
+use codes::{Unpacking, with_code};
 use planes::{DIGITS, Plane};
 use sections::Section;
 
@@ -51,7 +51,7 @@ impl Kernel for Integer {
     fn candidates(&self, problem: &Problem, target: &Target) -> Result<Vec<Candidate>, String> {
         require_level(self.0, target)?;
         let format = match problem.weight {
-            WeightClass::Quantized { format, .. } if format.float_code().is_none_or(|it| it == DType::E2M1) => format,
+            WeightClass::Quantized { format, .. } if Unpacking::of(format.element()).is_some() => format,
             _ => return Err("the weight is not a Weight of integer or FP4 codes".into()),
         };
         require_multiple(format.group_size(), TILE)?;
@@ -104,9 +104,7 @@ impl<S: Bytes> Panel<S> for Planes<'_> {
 
 impl Launcher for Integer {
     unsafe fn launch(&self, call: &Call<'_>, _: &Queue<'_>) -> Result<()> {
-        let CallWeight::Quantized(weight) = call.weight else {
-            unreachable!("the kernel candidates nothing for this call")
-        };
+        let CallWeight::Quantized(weight) = call.weight else { unreachable!("the kernel declines a dense weight") };
         let each = planes_of(call.x.dtype);
         let (sections, form) = (&sections::cut(call, weight, each)?, codes::Form::of(weight.stored_format()));
         let near = (NEAR_PANEL_BYTES / call.k.max(1)).max(LEAST_PLANES);

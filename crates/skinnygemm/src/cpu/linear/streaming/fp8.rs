@@ -25,7 +25,7 @@ const COLUMNS: usize = 4;
 /// # Safety
 /// The call's addresses must be valid, and the processor must have BF16 and VBMI.
 pub(super) unsafe fn run(call: &Call<'_>, weight: &Weight) -> Result<()> {
-    let float = weight.stored_format().float_code().and_then(DType::small_float).expect("the codes are FP8");
+    let float = weight.stored_format().element().tensor_type().and_then(DType::small_float).expect("the codes are FP8");
     let (simd, table) = (Avx512::detect().expect("the processor has the level"), Table::new(float));
     // SAFETY: the caller vouches for both.
     unsafe { super::run::<_, Pairs>(simd, call, |x, rows, sums| table.multiply(simd, x, weight, rows, sums)) }

@@ -8,6 +8,7 @@ mod packed;
 use std::ops::Range;
 
 use super::arithmetic::{Arithmetic, Singles, has_pairs, with_arithmetic};
+use super::decoders::decoding_cost;
 use super::panels::{self, MOST_PANEL_BYTES, NEAR_PANEL_BYTES, Panel, PerRow};
 use super::tokens::{Line, for_each_token};
 use super::{candidate, decoding_operation_cost, ranked_tokens, require_vectors};
@@ -40,7 +41,7 @@ impl Kernel for Streaming {
         let has_pairs = has_pairs(self.0, problem)?;
         let decoding = match problem.weight {
             WeightClass::Quantized { format, .. } if has_pairs => {
-                if !format.float_code().is_some_and(DType::is_fp8) || format.addend_type().is_some() {
+                if !format.element().tensor_type().is_some_and(DType::is_fp8) || format.addend_type().is_some() {
                     return Err("the weight is neither bf16 nor FP8 codes without offsets".into());
                 }
                 0.9 + format.group_size().map_or(0.0, |size| 16.0 / size as f64)
@@ -49,7 +50,7 @@ impl Kernel for Streaming {
             WeightClass::Dense { .. } => 0.7,
             WeightClass::Quantized { format, .. } => {
                 let each_group = format.group_size().map_or(0.0, |size| 16.0 / size as f64);
-                each_group + if format.float_code().is_some() { 2.5 } else { 1.0 + format.high_bits() as f64 / 2.0 }
+                each_group + decoding_cost(format)
             }
         };
         let tokens = ranked_tokens(problem);
