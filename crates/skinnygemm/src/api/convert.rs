@@ -28,9 +28,7 @@ pub struct Convert<'a> {
 
 impl<'a> Convert<'a> {
     fn new(kind: Kind, x: View<'a>, scale: Scale<'a>) -> Self {
-        let (zero_point, axis, out_dtype) = (None, None, None);
-        let operands = ConvertOperands { kind, x, scale, zero_point, axis, block_size: 0, saturate: true, out_dtype };
-        Self { operands, options: Options::default() }
+        Self { operands: ConvertOperands::new(kind, x, scale), options: Options::default() }
     }
 
     /// From any type to any other, with one rounding.
@@ -54,14 +52,6 @@ impl<'a> Convert<'a> {
     /// [`quantize`](Self::quantize) and [`dequantize`](Self::dequantize) in one pass, by default to the type of x.
     pub fn fake_quantize(x: impl Into<View<'a>>, scale: impl Into<Scale<'a>>, dtype: DType) -> Self {
         Self::new(Kind::FakeQuantize(dtype), x.into(), scale.into())
-    }
-
-    /// x of any type times the scales of its groups along the last axis, which broadcast along the others.
-    pub(super) fn multiply(x: View<'a>, scales: View<'a>, group: usize, options: Options<'a>) -> Self {
-        let mut shape = x.shape.clone();
-        shape.last_mut().into_iter().for_each(|k| *k = k.div_ceil(group));
-        let scales = scales.broadcast(&shape).expect("the scales were checked");
-        Self { options, ..Self::new(Kind::Multiply, x, scales.into()) }.axis(-1).block_size(group)
     }
 
     /// With the shape of the scale and the type of the codes.
@@ -111,7 +101,7 @@ impl<'a> Convert<'a> {
         self.options.explain(&call.problem(), call.device, target)
     }
 
-    pub(super) fn launch(&self, out: &View<'_>) -> Result<()> {
+    fn launch(&self, out: &View<'_>) -> Result<()> {
         let call = self.operands.check(Some(out))?;
         // SAFETY: the views vouch for the addresses.
         unsafe { self.options.launch(&self.options.load(call.problem(), call.device)?, &call, call.device) }

@@ -4,7 +4,7 @@ use super::options::{Options, during, option_setters};
 use crate::dtype::DType;
 use crate::error::Result;
 use crate::ops::dynamic::DynamicOperands;
-use crate::plan::{Plan, Request};
+use crate::plan::{Dispatch, Plan};
 use crate::target::Target;
 use crate::tensor::{Tensor, View, ViewMut};
 use crate::weight::Format;
@@ -28,8 +28,8 @@ const NAME: &str = "dynamic_quantize";
 #[derive(Clone)]
 #[must_use = "call run, run_into or explain"]
 pub struct DynamicQuantize<'a> {
-    pub(super) operands: DynamicOperands<'a>,
-    pub(super) options: Options<'a>,
+    operands: DynamicOperands<'a>,
+    options: Options<'a>,
 }
 
 impl<'a> DynamicQuantize<'a> {
@@ -72,30 +72,13 @@ impl<'a> DynamicQuantize<'a> {
         self.options.explain(&self.operands.check(outs)?.codes.problem(), self.operands.x.device, target)
     }
 
-    /// Writes only the one scale of a tensor.
-    pub(super) fn find_scale(&self, scale: &View<'_>) -> Result<()> {
-        let device = self.operands.x.device;
-        self.operands.check(None)?.scales.into_iter().try_for_each(|(problem, [x, _])| {
-            // SAFETY: the plan is loaded for its own problem, which has one result.
-            unsafe { self.options.launch(&self.options.load(problem, device)?, &[x, scale.address], device) }
-        })
-    }
-
-    /// Writes only the codes, for scales that are there already.
-    pub(super) fn convert(&self, outs: [&View<'_>; 2]) -> Result<()> {
-        let (call, device) = (self.operands.check(Some(outs))?.codes, self.operands.x.device);
-        // SAFETY: the plan is loaded for its own problem, and the views vouch for the addresses.
-        unsafe { self.options.launch(&self.options.load(call.problem(), device)?, &call, device) }
-    }
-
-    pub(super) fn launch(&self, outs: [&View<'_>; 2]) -> Result<()> {
+    fn launch(&self, outs: [&View<'_>; 2]) -> Result<()> {
         let (call, device) = (self.operands.check(Some(outs))?, self.operands.x.device);
         let conversion = self.options.load(call.codes.problem(), device)?;
-        let by_rule = Options { request: Request::default(), ..self.options };
         // SAFETY: each plan is loaded for its own problem, and the views vouch for the addresses.
         unsafe {
             for (problem, addresses) in call.scales {
-                by_rule.launch(&by_rule.load(problem, device)?, &addresses, device)?;
+                self.options.dispatch(problem, &addresses, device)?;
             }
             self.options.launch(&conversion, &call.codes, device)
         }

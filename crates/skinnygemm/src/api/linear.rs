@@ -1,11 +1,10 @@
 //! The linear operation.
 
 use super::options::{Options, during, option_setters, runners};
-use super::staging::Staging;
 use crate::dtype::DType;
-use crate::error::{Error, Result, ensure};
-use crate::ops::{Activation, Call, Operands, Output, Problem, Scale, WeightRef};
-use crate::plan::Plan;
+use crate::error::{Result, ensure};
+use crate::ops::{Activation, Call, Operands, Scale, WeightRef};
+use crate::plan::{self, Plan, PrologueLaunches};
 use crate::target::Target;
 use crate::tensor::{View, ViewMut};
 use crate::weight::Format;
@@ -130,66 +129,46 @@ impl<'a> Linear<'a> {
         "linear"
     }
 
-    /// Gives `use_it` the call of the first piece as its kernel would get it, and the copies made on the way.
-    fn dry_run<T>(
-        &self,
-        call: &Call<'_>,
-        out: &View<'_>,
-        use_it: impl Fn(Problem, Vec<String>) -> Result<T>,
-    ) -> Result<T> {
-        let (most_rows, mut result) = (Staging::most_rows(&self.operands, call)?, None);
-        self.operands.for_each_piece(out, most_rows, &mut |operands, out| {
-            let mut call = operands.check(Some(out).filter(|out| out.address != 0))?;
-            let mut staging = Staging::new(&self.options, call.device, false);
-            staging.prepare(operands, &mut call)?;
-            result = Some(use_it(call.problem(), staging.copies));
-            Ok::<_, Error>(false)
-        })?;
-        result.expect("there is a piece")
-    }
-
+    /// A call that goes in pieces has the plan of its first.
     fn plan(&self, out: Option<&View<'_>>, target: Option<Target>) -> Result<Plan> {
-        let call = self.operands.check(out)?;
-        let explain = |problem: Problem, copies: Vec<String>| {
-            let mut plan = self.options.explain(&problem, call.device, target)?;
-            plan.copies.splice(..0, copies);
-            Ok(plan)
-        };
-        if !call.x_is_staged {
-            return explain(call.problem(), Vec::new());
+        let mut call = self.operands.check(out)?;
+        if !call.prologue.is_empty() {
+            let most_rows = plan::most_staged_rows(&self.operands, &call)?;
+            self.operands.for_each_piece(out, most_rows, &mut |piece, out| {
+                piece.check(out).map(|first| call = first).map(|()| false)
+            })?;
         }
-        let Output { shape, dtype } = self.operands.output(out.map(View::dtype))?;
-        // Any axis of a result that has no place yet leads to the same address.
-        let unplaced = View::unplaced(dtype, call.device, &[])?.broadcast(&shape).expect("it is one value");
-        self.dry_run(&call, out.unwrap_or(&unplaced), explain)
-    }
-
-    /// # Safety
-    /// The call's addresses must be valid until it is queued.
-    unsafe fn queue(&self, call: &Call<'_>) -> Result<()> {
-        // SAFETY: the caller vouches for the addresses.
-        unsafe { self.options.launch(&self.options.load(call.problem(), call.device)?, call, call.device) }
+        self.options.explain(&call.problem(), call.device, target)
     }
 
     fn launch(&self, out: &View<'_>) -> Result<()> {
         let call = self.operands.check(Some(out))?;
-        if !call.x_is_staged {
-            // SAFETY: the views vouch for the addresses.
-            return unsafe { self.queue(&call) };
+        if !call.prologue.is_empty() {
+            return self.launch_with_prologue(call, out);
         }
-        // A dry run first, so that a call that is refused launches nothing.
-        self.dry_run(&call, out, |problem, _| self.options.load(problem, call.device))?;
-        let (most_rows, mut whole) =
-            (Staging::most_rows(&self.operands, &call)?, Staging::new(&self.options, call.device, true));
-        let tensor_scale = if call.m > most_rows { whole.find_tensor_scale(&self.operands)? } else { None };
-        let mut run = |operands: &Operands<'_>, out: &View<'_>| {
-            let mut call = operands.check(Some(out))?;
-            let mut staging = Staging::new(&self.options, call.device, true);
-            staging.tensor_scale = tensor_scale.clone();
-            staging.prepare(operands, &mut call)?;
-            // SAFETY: the views vouch for the addresses, and the staged ones live until the call is queued.
-            unsafe { self.queue(&call) }.map(|()| true)
-        };
-        self.operands.for_each_piece(out, most_rows, &mut run).map(drop)
+        // SAFETY: the plan is loaded for the call's problem, and the views vouch for the addresses.
+        unsafe { self.options.launch(&self.options.load(call.problem(), call.device)?, &call, call.device) }
+    }
+
+    fn launch_with_prologue(&self, whole: Call<'_>, out: &View<'_>) -> Result<()> {
+        let (device, most_rows) = (whole.device, plan::most_staged_rows(&self.operands, &whole)?);
+        self.options.with_queue(device, |queue| {
+            let mut prologue = PrologueLaunches::new(&self.options, queue, &self.operands.x);
+            let mut run = |piece: &Operands<'_>, mut call: Call<'_>| {
+                // The plan comes first, so that a call that is refused launches nothing.
+                let loaded @ Some(_) = self.options.load(call.problem(), device)? else { return Ok(()) };
+                // SAFETY: the views vouch for the addresses, and the staged ones live until the kernel is queued.
+                unsafe {
+                    let _staged = prologue.queue(piece, &mut call)?;
+                    self.options.launch(&loaded, &call, device)
+                }
+            };
+            if whole.m <= most_rows {
+                return run(&self.operands, whole);
+            }
+            let mut run_piece =
+                |piece: &Operands<'_>, out: Option<&View<'_>>| run(piece, piece.check(out)?).map(|()| true);
+            self.operands.for_each_piece(Some(out), most_rows, &mut run_piece).map(drop)
+        })
     }
 }

@@ -5,11 +5,9 @@ mod dynamic;
 mod linear;
 mod options;
 mod reduce;
-mod staging;
 
 pub use convert::Convert;
 pub use dynamic::DynamicQuantize;
 pub use linear::{Linear, LinearInput};
 pub(crate) use options::explain;
 pub use reduce::Reduce;
-pub(crate) use staging::GATHER;

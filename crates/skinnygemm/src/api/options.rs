@@ -9,7 +9,7 @@ use crate::ops::convert::ConvertProblem;
 use crate::ops::gather::GatherProblem;
 use crate::ops::reduce::ReduceProblem;
 use crate::ops::{Operation, Problem};
-use crate::plan::{self, Kernel, Plan, Plans, Queue, Ready, Request};
+use crate::plan::{self, Dispatch, Kernel, Plan, Plans, Queue, Ready, Request};
 use crate::target::Target;
 use crate::tensor::{Allocator, Device, Stream};
 use crate::{cpu, gpu};
@@ -110,6 +110,15 @@ impl Options<'_> {
         // SAFETY: the caller vouches for both.
         let launch = || self.with_queue(device, |queue| unsafe { launcher.launch(call, queue) });
         observe::labelled(self.observer, label, launch)
+    }
+}
+
+/// The `kernel` and `strict` options are about a call's main kernel, so the launches before it are chosen without them.
+impl<P: Served> Dispatch<P> for Options<'_> {
+    unsafe fn dispatch(&self, problem: P, call: &P::Call<'_>, device: Device) -> Result<()> {
+        let unsteered = Options { request: Request::default(), ..*self };
+        // SAFETY: the plan is loaded for the call's problem, and the caller vouches for the addresses.
+        unsafe { unsteered.launch(&unsteered.load(problem, device)?, call, device) }
     }
 }
 

@@ -12,7 +12,7 @@ pub use crate::ops::{Signature, Traits};
 pub use crate::threads::adopt_openmp;
 pub use crate::tuning::{Entry, Line, Listed, Table, Timing, decode_text, read_shapes, read_sheet};
 
-use crate::api::{self, GATHER};
+use crate::api;
 use crate::error::{Result, ensure};
 use crate::plan::Request;
 use crate::{DType, Device, Format, Plan, Stream, Target, View};
@@ -51,12 +51,8 @@ impl Planner<'_> {
 
     /// The plan of a call with contiguous operands.
     pub fn explain(&self, signature: &Signature) -> Result<Plan> {
-        let (problem, gathers) = (signature.problem()?, signature.format.is_act_order());
-        ensure!(!(self.strict && gathers), Declined, "strict forbids the copy of {GATHER}");
         let request = Request { kernel: self.kernel.map(String::from), strict: self.strict };
-        let mut plan = api::explain(&problem, self.target, self.device, &request)?;
-        plan.copies.splice(..0, gathers.then(|| GATHER.into()));
-        Ok(plan)
+        api::explain(&signature.problem()?, self.target, self.device, &request)
     }
 }
 

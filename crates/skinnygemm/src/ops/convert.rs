@@ -150,7 +150,19 @@ pub(crate) struct ConvertOperands<'a> {
     pub out_dtype: Option<DType>,
 }
 
-impl ConvertOperands<'_> {
+impl<'a> ConvertOperands<'a> {
+    pub(crate) fn new(kind: Kind, x: View<'a>, scale: Scale<'a>) -> Self {
+        Self { kind, x, scale, zero_point: None, axis: None, block_size: 0, saturate: true, out_dtype: None }
+    }
+
+    /// x of any type times the scales of its groups along the last axis, which broadcast along the others.
+    pub(crate) fn multiply(x: View<'a>, scales: &View<'a>, group: usize) -> Self {
+        let mut shape = x.shape.clone();
+        shape.last_mut().into_iter().for_each(|k| *k = k.div_ceil(group));
+        let scales = scales.broadcast(&shape).expect("the scales were checked");
+        Self { axis: Some(-1), block_size: group, ..Self::new(Kind::Multiply, x, scales.into()) }
+    }
+
     pub(crate) fn output(&self, out: Option<DType>) -> Result<Output> {
         let asked = Output::asked_type(self.out_dtype, out)?;
         let dtype = match self.kind {

@@ -13,7 +13,9 @@ use std::hash::Hash;
 pub(crate) use common::Output;
 pub use common::Scale;
 pub use linear::{Activation, Signature, Traits, WeightRef};
-pub(crate) use linear::{Call, CallWeight, Curve, Factor, Matrix, MatrixClass, Operands, Problem, WeightClass};
+pub(crate) use linear::{
+    Call, CallWeight, Curve, Factor, Matrix, MatrixClass, Operands, Problem, Prologue, Step, WeightClass, staged_view,
+};
 
 use crate::dtype::DType;
 
@@ -34,6 +36,11 @@ pub(crate) trait Operation: Clone + Eq + Hash + 'static {
     /// What only a call holds of the shape, to follow the title.
     fn extent(_call: &Self::Call<'_>) -> String {
         String::new()
+    }
+
+    /// What must happen to x before the kernel's own work.
+    fn prologue(&self) -> Prologue {
+        Prologue::NONE
     }
 
     /// Its key in a tuning table, if it can have one.

@@ -9,7 +9,7 @@ use super::kernel::{Candidate, Kernel, WEIGHT_COPY};
 use super::overrides::Override;
 use crate::dtype::DType;
 use crate::error::{ErrorKind, Result, ensure, error, list, quote};
-use crate::ops::{Operation, Signature};
+use crate::ops::{Operation, Prologue, Signature, Step};
 use crate::target::Target;
 use crate::tensor::Device;
 use crate::tuning::{self, Entry, Table};
@@ -52,6 +52,7 @@ fn permitted<P: Operation>(
 
 /// The permitted candidates, best first. The first has passed its check.
 pub(crate) struct Selection<P: Operation> {
+    prologue: Prologue,
     emulated: bool,
     target: Target,
     source: &'static str,
@@ -71,6 +72,14 @@ pub(crate) fn select<P: Operation>(
     device: Option<Device>,
     request: &Request,
 ) -> Result<Selection<P>> {
+    let prologue = problem.prologue();
+    // Of the copies that a prologue makes, `strict` allows only the one that the caller asks for with `quantize_x`.
+    ensure!(
+        !(request.strict && prologue.gather),
+        Declined,
+        "strict forbids the copy that an act-order weight needs ({}); leave out `strict` to run it",
+        Step::Gather
+    );
     let asked = request.kernel.as_deref().map(|text| Override::parse(text, kernels, &target)).transpose()?;
     let lacking: Vec<_> = DType::all().filter(|&dtype| !target.is_native(dtype) && problem.uses(dtype)).collect();
     ensure!(
@@ -95,7 +104,7 @@ pub(crate) fn select<P: Operation>(
     let (emulated, source) = (!lacking.is_empty(), if asked.is_some() { "caller" } else { "rule" });
     let (signature, row_note) = (problem.signature(), None);
     let table = signature.map(|_| tuning::current()).transpose()?;
-    let mut selection = Selection { emulated, target, source, ranked, rejected, signature, row_note, table };
+    let mut selection = Selection { prologue, emulated, target, source, ranked, rejected, signature, row_note, table };
     selection.follow_table(kernels, device);
     device.map_or(Ok(()), |device| selection.drop_what_cannot_run(device))?;
     if selection.ranked.is_empty() {
@@ -226,7 +235,7 @@ impl<P: Operation> Selection<P> {
             source: self.source,
             precision: winner.precision,
             emulated: self.emulated,
-            copies: winner.copies.clone(),
+            copies: self.prologue.steps().map(|step| step.to_string()).chain(winner.copies.iter().cloned()).collect(),
             rejected,
             candidates: self.ranked.iter().map(option).collect(),
             tuning: self.row_note.clone().map(|note| vec![note]).or_else(no_row).unwrap_or_default(),

@@ -36,7 +36,7 @@ pub(super) struct Scheme {
 }
 
 fn share(problem: &Problem, eighths: usize) -> usize {
-    SCRATCH_BYTES / if problem.x_is_staged { 16 } else { 8 } * eighths
+    SCRATCH_BYTES / if problem.prologue.is_empty() { 8 } else { 16 } * eighths
 }
 
 /// A `[rows, columns]` matrix as BLAS sees it, if it can.

@@ -3,6 +3,7 @@
 use super::activation::Activation;
 use super::matrix::Matrix;
 use super::problem::{Problem, WeightClass};
+use super::prologue::Prologue;
 use super::scales::Scales;
 use crate::tensor::Device;
 use crate::weight::Weight;
@@ -26,8 +27,8 @@ pub(crate) struct Call<'a> {
     pub activation: Option<Activation>,
     pub residual: Option<Matrix>,
     pub invariant: bool,
-    /// Whether x must first be quantized or gathered.
-    pub x_is_staged: bool,
+    /// With any step, `k`, `x` and the scales of x are what the steps leave, and get their addresses when those are queued.
+    pub prologue: Prologue,
     pub out: Matrix,
 }
 
@@ -57,7 +58,7 @@ impl Call<'_> {
             fused: self.activation.is_some() || self.residual.is_some(),
             gated: self.is_gated(),
             invariant: self.invariant,
-            x_is_staged: self.x_is_staged,
+            prologue: self.prologue,
             out: self.out.class(),
         }
     }

@@ -3,6 +3,7 @@
 use super::activation::Activation;
 use super::call::{Call, CallWeight};
 use super::matrix::Matrix;
+use super::prologue::Prologue;
 use super::scales::{self, Factor, Scales};
 use crate::dtype::DType::{self, *};
 use crate::error::{Result, ensure, error};
@@ -250,9 +251,11 @@ impl<'a> Operands<'a> {
             Some(out) => self.check_out(out, &output)?,
             None => Matrix::row_major(0, output.dtype, m, output.shape[output.shape.len() - 1] * output.dtype.size()),
         };
-        let is_act_order = matches!(weight, CallWeight::Quantized(weight) if weight.format().is_act_order());
-        let x_is_staged = self.quantize_x.is_some() || is_act_order;
         let (device, activation, invariant) = (self.x.device, self.activation, self.batch_invariant);
-        Ok(Call { device, m, n, k, x, weight, bias, scales, activation, residual, invariant, x_is_staged, out })
+        let prologue = Prologue::NONE;
+        let mut call =
+            Call { device, m, n, k, x, weight, bias, scales, activation, residual, invariant, prologue, out };
+        call.add_prologue(self.quantize_x);
+        Ok(call)
     }
 }

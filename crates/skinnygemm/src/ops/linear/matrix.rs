@@ -2,7 +2,6 @@
 
 use smallvec::SmallVec;
 
-use super::problem::MatrixClass;
 use crate::dtype::DType;
 use crate::error::{Result, ensure};
 use crate::limits::MOST_ROW_AXES;
@@ -77,5 +76,44 @@ impl Matrix {
             row_alignment: alignment(row_bits),
             alignment: alignment(self.address),
         }
+    }
+}
+
+/// A matrix without its address. Strides and alignments are in bytes.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub(crate) struct MatrixClass {
+    pub dtype: DType,
+    /// `None` where no single stride leads from row to row. 0 for one row.
+    pub row_stride: Option<isize>,
+    pub column_stride: isize,
+    /// Of the first element.
+    pub alignment: usize,
+    /// Of the first element of every row.
+    pub row_alignment: usize,
+}
+
+impl MatrixClass {
+    /// No kernel gains from more.
+    pub(crate) const FULL_ALIGNMENT: usize = 16;
+
+    pub(crate) fn has_contiguous_rows(&self) -> bool {
+        self.column_stride == self.dtype.size() as isize
+    }
+
+    pub(crate) fn has_full_alignment(&self) -> bool {
+        self.row_alignment == Self::FULL_ALIGNMENT
+    }
+
+    /// Whether rows can be read 16 bytes at a time.
+    pub(crate) fn has_vector_rows(&self) -> bool {
+        self.has_contiguous_rows() && self.has_full_alignment()
+    }
+
+    /// The reason to give where rows must be contiguous.
+    pub(crate) fn require_contiguous_rows(&self, name: &str) -> Result<(), String> {
+        if self.has_contiguous_rows() {
+            return Ok(());
+        }
+        Err(format!("the elements of a row of {name} are {} bytes apart, not side by side", self.column_stride))
     }
 }

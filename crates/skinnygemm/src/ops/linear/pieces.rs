@@ -17,9 +17,9 @@ impl<'a> Operands<'a> {
     /// Hands `visit` pieces of at most `most_rows`, each with its part of the result, until it gives `false`.
     pub(crate) fn for_each_piece<E>(
         &self,
-        out: &View<'a>,
+        out: Option<&View<'a>>,
         most_rows: usize,
-        visit: &mut impl FnMut(&Self, &View<'a>) -> Result<bool, E>,
+        visit: &mut impl FnMut(&Self, Option<&View<'a>>) -> Result<bool, E>,
     ) -> Result<bool, E> {
         let leading = &self.x.shape[..self.x.shape.len() - 1];
         let rows = leading.iter().fold(1usize, |rows, &size| rows.saturating_mul(size));
@@ -34,7 +34,7 @@ impl<'a> Operands<'a> {
                 self.x_scale.as_ref().map(|scale| scale.view().map_or(scale.clone(), |it| Scale::from(cut(it))));
             let (bias, residual) = (self.bias.as_ref().map(cut), self.residual.as_ref().map(cut));
             let piece = Self { x: cut(&self.x), bias, residual, x_scale, ..self.clone() };
-            if !piece.for_each_piece(&cut(out), most_rows, visit)? {
+            if !piece.for_each_piece(out.map(cut).as_ref(), most_rows, visit)? {
                 return Ok(false);
             }
         }

@@ -1,47 +1,10 @@
 //! All that a plan may depend on. It holds no address, so it is also the key of the plan cache.
 
+use super::matrix::MatrixClass;
+use super::prologue::Prologue;
 use crate::dtype::DType;
 use crate::ops::{Operation, Signature};
 use crate::weight::{Format, Magnitudes};
-
-/// A matrix without its address. Strides and alignments are in bytes.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
-pub(crate) struct MatrixClass {
-    pub dtype: DType,
-    /// `None` where no single stride leads from row to row. 0 for one row.
-    pub row_stride: Option<isize>,
-    pub column_stride: isize,
-    /// Of the first element.
-    pub alignment: usize,
-    /// Of the first element of every row.
-    pub row_alignment: usize,
-}
-
-impl MatrixClass {
-    /// No kernel gains from more.
-    pub(crate) const FULL_ALIGNMENT: usize = 16;
-
-    pub(crate) fn has_contiguous_rows(&self) -> bool {
-        self.column_stride == self.dtype.size() as isize
-    }
-
-    pub(crate) fn has_full_alignment(&self) -> bool {
-        self.row_alignment == Self::FULL_ALIGNMENT
-    }
-
-    /// Whether rows can be read 16 bytes at a time.
-    pub(crate) fn has_vector_rows(&self) -> bool {
-        self.has_contiguous_rows() && self.has_full_alignment()
-    }
-
-    /// The reason to give where rows must be contiguous.
-    pub(crate) fn require_contiguous_rows(&self, name: &str) -> Result<(), String> {
-        if self.has_contiguous_rows() {
-            return Ok(());
-        }
-        Err(format!("the elements of a row of {name} are {} bytes apart, not side by side", self.column_stride))
-    }
-}
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub(crate) enum WeightClass {
@@ -66,7 +29,9 @@ impl WeightClass {
     }
 }
 
-/// `x [m, k] · weight [n, k]ᵀ`, and its epilogue.
+/// `x [m, k] · weight [n, k]ᵀ`, with its prologue and its epilogue.
+///
+/// `k`, `x` and what is said of the scales describe x as the prologue leaves it.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub(crate) struct Problem {
     pub m: usize,
@@ -88,15 +53,15 @@ pub(crate) struct Problem {
     pub gated: bool,
     /// Whether the order of summation must not depend on M.
     pub invariant: bool,
-    /// Whether x is written by a kernel of ours that is queued just before.
-    pub x_is_staged: bool,
+    /// What must first happen to the caller's x. The planner queues each step as a launch just before the kernel.
+    pub prologue: Prologue,
     pub out: MatrixClass,
 }
 
 impl Problem {
     /// With no options.
     pub(crate) fn plain([m, n, k]: [usize; 3], x: MatrixClass, weight: WeightClass, out: MatrixClass) -> Self {
-        let [scaled, fused, gated, invariant, x_is_staged] = [false; 5];
+        let [scaled, fused, gated, invariant] = [false; 4];
         Self {
             m,
             n,
@@ -110,7 +75,7 @@ impl Problem {
             fused,
             gated,
             invariant,
-            x_is_staged,
+            prologue: Prologue::NONE,
             out,
         }
     }
@@ -145,6 +110,10 @@ impl Operation for Problem {
 
     fn title(&self) -> String {
         format!("linear {}", Signature::of(self))
+    }
+
+    fn prologue(&self) -> Prologue {
+        self.prologue
     }
 
     fn signature(&self) -> Option<Signature> {

@@ -6,6 +6,7 @@ use std::str::FromStr;
 use super::check::{INPUTS, OUTPUTS};
 use super::matrix::Matrix;
 use super::problem::{Problem, WeightClass};
+use super::prologue::Prologue;
 use crate::dtype::DType;
 use crate::error::{Error, Result, ensure, error, list, quote};
 use crate::limits::MOST_SIZE;
@@ -174,7 +175,7 @@ impl Signature {
             fused: traits.fused || traits.gated,
             gated: traits.gated,
             invariant: traits.invariant,
-            x_is_staged: format.is_act_order(),
+            prologue: Prologue { gather: format.is_act_order(), ..Prologue::NONE },
             ..Problem::plain(self.sizes, class(dtype, m, k), weight, out)
         })
     }

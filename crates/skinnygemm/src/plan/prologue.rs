@@ -1,0 +1,167 @@
+//! Runs each step of a linear call's prologue as a launch of its own, which writes a new x to scratch memory.
+
+use smallvec::SmallVec;
+
+use super::kernel::Queue;
+use crate::dtype::DType;
+use crate::error::{Result, ensure};
+use crate::limits::SCRATCH_BYTES;
+use crate::ops::convert::{ConvertOperands, ConvertProblem};
+use crate::ops::dynamic::DynamicOperands;
+use crate::ops::gather::{GatherCall, GatherProblem};
+use crate::ops::reduce::ReduceProblem;
+use crate::ops::{Call, CallWeight, Factor, Matrix, Operands, Operation, Output, Prologue, Step, staged_view};
+use crate::tensor::{Device, Scratch, Tensor, View};
+use crate::weight::{Format, Scaling};
+
+/// The prologue's half of the scratch memory, less a little for the reduction that finds the scales.
+const STAGED_BYTES: usize = SCRATCH_BYTES / 2 - (1 << 20);
+/// A CPU kernel makes copies of its own, and the whole call must stay under 32 MiB.
+const CPU_STAGED_BYTES: usize = 8 << 20;
+
+/// The most rows of x whose copies fit their share of the scratch memory. A call with more goes in pieces.
+pub(crate) fn most_staged_rows(operands: &Operands<'_>, call: &Call<'_>) -> Result<usize> {
+    let Prologue { quantize, apply_scales, gather } = call.prologue;
+    let k = *operands.x.shape.last().expect("the rank was checked");
+    let quantized = quantize.map_or(0, |format| k + format.groups(k) * DType::F32.size());
+    let scaled = apply_scales.map_or(0, |_| k * DType::F32.size());
+    let gathered = if gather { call.k * call.x.dtype.size() } else { 0 };
+    // Each of four copies pads its rows to a vector.
+    let bytes = quantized + scaled + gathered + 64;
+    if call.device == Device::Cpu {
+        return Ok((CPU_STAGED_BYTES / bytes).max(1));
+    }
+    ensure!(
+        bytes <= STAGED_BYTES,
+        InvalidArgument,
+        "K is {k}, so the copies of one row of x take {bytes} bytes, and a GPU call has {STAGED_BYTES} for them"
+    );
+    Ok(STAGED_BYTES / bytes)
+}
+
+/// Plans, loads and launches an operation that a step is made of. The planner has no table of kernels, so it is given this.
+pub(crate) trait Dispatch<P: Operation> {
+    /// # Safety
+    /// `call` must have this problem, and its addresses must be valid.
+    unsafe fn dispatch(&self, problem: P, call: &P::Call<'_>, device: Device) -> Result<()>;
+}
+
+/// The scratch memory of a prologue. It must be kept until the kernel that reads it is queued.
+pub(crate) type Staged = SmallVec<[Scratch; 4]>;
+
+/// The launches of one call's prologue, for each of its pieces in turn.
+pub(crate) struct PrologueLaunches<'a, D> {
+    dispatcher: &'a D,
+    queue: &'a Queue<'a>,
+    /// All rows of the caller's x.
+    whole_x: &'a View<'a>,
+    /// The one scale of an x that is quantized in pieces, once the first piece has found it.
+    tensor_scale: Option<(View<'static>, Staged)>,
+}
+
+impl<'a, D: Dispatch<ReduceProblem> + Dispatch<ConvertProblem> + Dispatch<GatherProblem>> PrologueLaunches<'a, D> {
+    pub(crate) fn new(dispatcher: &'a D, queue: &'a Queue<'a>, whole_x: &'a View<'a>) -> Self {
+        Self { dispatcher, queue, whole_x, tensor_scale: None }
+    }
+
+    /// Queues the steps of a piece, and gives `call` the addresses of the x and the scales that they write.
+    ///
+    /// # Safety
+    /// `call` must be what checking `piece` gave, and must not be empty.
+    pub(crate) unsafe fn queue(&mut self, piece: &Operands<'_>, call: &mut Call<'_>) -> Result<Staged> {
+        let (mut staged, mut x) = (Staged::new(), piece.x.clone());
+        let mut scales = piece.x_scale.as_ref().and_then(|scale| scale.view()).cloned();
+        for step in call.prologue.steps() {
+            x = match step {
+                Step::Quantize(format) => {
+                    let [codes, found] = self.quantize(x, format, &mut staged)?;
+                    if let Some(Factor::Matrix(matrix)) = &mut call.scales.x {
+                        matrix.address = found.address;
+                    }
+                    scales = Some(found);
+                    codes
+                }
+                Step::ApplyScales(group) => {
+                    self.apply_scales(x, scales.take().expect("the scales of groups are a tensor"), group, &mut staged)?
+                }
+                // SAFETY: the caller vouches that the weight is the one whose K that of x was checked against.
+                Step::Gather => unsafe { self.gather(&x, call, &mut staged)? },
+            };
+        }
+        call.x.address = x.address;
+        Ok(staged)
+    }
+
+    /// A new tensor with the layout that the call's problem assumes. It lives as long as `staged`.
+    fn allocate(&self, dtype: DType, shape: &[usize], staged: &mut Staged) -> Result<View<'static>> {
+        let device = self.whole_x.device;
+        let (mut view, bytes) = staged_view(dtype, shape, device)?;
+        let scratch = if device == Device::Cpu {
+            let mut tensor = Tensor::for_output(DType::U8, &[bytes], device)?;
+            Scratch::new(tensor.view_mut().0.address, tensor)
+        } else {
+            self.queue.scratch(bytes)?
+        };
+        view.address = scratch.address();
+        staged.push(scratch);
+        Ok(view)
+    }
+
+    /// The scale of all of x, for a format that has only one.
+    fn tensor_scale(&mut self, format: Format) -> Result<View<'static>> {
+        if let Some((scale, _)) = &self.tensor_scale {
+            return Ok(scale.clone());
+        }
+        let (whole, mut staged) = (DynamicOperands { x: self.whole_x.clone(), format }, Staged::new());
+        let [_, Output { dtype, shape }] = whole.outputs()?;
+        let scale = self.allocate(dtype, &shape, &mut staged)?;
+        for (problem, [x, _]) in whole.check(None)?.scales {
+            // SAFETY: the view vouches for x, and the reduction has one result.
+            unsafe { self.dispatcher.dispatch(problem, &[x, scale.address], scale.device)? };
+        }
+        self.tensor_scale = Some((scale.clone(), staged));
+        Ok(scale)
+    }
+
+    /// Returns the codes and their scales.
+    fn quantize(&mut self, x: View<'_>, format: Format, staged: &mut Staged) -> Result<[View<'static>; 2]> {
+        let shares_scale = format.scaling() == Some(Scaling::Tensor) && x.shape != self.whole_x.shape;
+        let shared = shares_scale.then(|| self.tensor_scale(format)).transpose()?;
+        let (device, operands) = (x.device, DynamicOperands { x, format });
+        let [codes, scales] = operands.outputs()?;
+        let codes = self.allocate(codes.dtype, &codes.shape, staged)?;
+        let scales = shared.map_or_else(|| self.allocate(scales.dtype, &scales.shape, staged), Ok)?;
+        let call = operands.check(Some([&codes, &scales]))?;
+        // SAFETY: each problem comes from the check of its call, and the views vouch for the addresses.
+        unsafe {
+            for (problem, addresses) in call.scales.into_iter().filter(|_| !shares_scale) {
+                self.dispatcher.dispatch(problem, &addresses, device)?;
+            }
+            self.dispatcher.dispatch(call.codes.problem(), &call.codes, device)?;
+        }
+        Ok([codes, scales])
+    }
+
+    fn apply_scales(&self, x: View<'_>, scales: View<'_>, group: usize, staged: &mut Staged) -> Result<View<'static>> {
+        let out = self.allocate(DType::F32, &x.shape, staged)?;
+        let call = ConvertOperands::multiply(x, &scales, group).check(Some(&out))?;
+        // SAFETY: the problem is that of the call, and the views vouch for the addresses.
+        unsafe { self.dispatcher.dispatch(call.problem(), &call, call.device) }.map(|()| out)
+    }
+
+    /// # Safety
+    /// x must have the rows of `call`, and the columns of its act-order weight.
+    unsafe fn gather(&self, x: &View<'_>, call: &Call<'_>, staged: &mut Staged) -> Result<View<'static>> {
+        let &Call { m, k, weight: CallWeight::Quantized(weight), .. } = call else {
+            unreachable!("only a quantized weight has an order of its own")
+        };
+        let out = self.allocate(x.dtype, &[m, k], staged)?;
+        if k > 0 {
+            let columns = weight.address() + weight.layout().columns.start;
+            let gather = GatherCall { m, k, x: Matrix::new("x", x)?, columns, out: Matrix::new("x", &out)? };
+            // SAFETY: the views vouch for the addresses, and the caller for the columns.
+            unsafe { self.dispatcher.dispatch(GatherProblem(x.dtype.size()), &gather, call.device)? };
+        }
+        Ok(out)
+    }
+}
