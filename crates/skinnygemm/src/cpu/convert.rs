@@ -66,7 +66,7 @@ impl Task<'_> {
         let (offsets, left) = self.walk.offsets(self.elements.start);
         let (len, strides) = (self.elements.len().min(left).min(CHUNK), self.walk.inner().strides);
         let run = |i: usize| Run { address: self.addresses[i].wrapping_add_signed(offsets[i]), stride: strides[i] };
-        simd.prefetch_after(run(X), len);
+        run(X).prefetch_after(simd, len);
         self.elements.start += len;
         (len > 0).then(|| ([X, OUT, SCALE, ZERO].map(run), len))
     }

@@ -2,7 +2,6 @@
 
 use half::{bf16, f16};
 
-use super::elements::Run;
 use crate::dtype::{DType, decode_power};
 
 /// The lanes of [`Simd`].
@@ -84,15 +83,6 @@ pub(super) trait Lanes: Copy + Sync {
     #[inline(always)]
     fn add_bits(self, a: Self::Vector, bits: u32) -> Self::Vector {
         self.add_integers(a, self.bits(bits))
-    }
-
-    /// Asks for what lies a little past `len` elements of a run, if those are side by side.
-    #[inline(always)]
-    fn prefetch_after(self, run: Run, len: usize) {
-        const DISTANCE: usize = 4096;
-        for offset in (0..if (1..=8).contains(&run.stride) { len * run.stride as usize } else { 0 }).step_by(64) {
-            self.prefetch(run.address.wrapping_add(DISTANCE + offset) as *const u8);
-        }
     }
 
     /// A hint to fill L2, for any address.

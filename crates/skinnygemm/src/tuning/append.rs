@@ -7,7 +7,8 @@ use std::path::Path;
 
 use encoding_rs::{Encoding, UTF_16BE, UTF_16LE};
 
-use super::sheet::{Header, decode_text, in_file};
+use super::header::Header;
+use super::sheet::{decode_text, in_file};
 use crate::error::{Error, Result, error};
 
 /// The header is within this much of the start.

@@ -4,7 +4,7 @@ use std::str::FromStr;
 
 use csv::StringRecord;
 
-use super::sheet::Header;
+use super::header::Header;
 use crate::error::{Error, Result, ensure, error, quote};
 use crate::limits::MOST_SIZE;
 

@@ -2,6 +2,7 @@
 
 mod append;
 mod cell;
+mod header;
 mod shapes;
 mod sheet;
 mod table;

@@ -8,6 +8,7 @@ mod write;
 pub(super) use read::{read, read_floats};
 pub(super) use write::{write, write_floats};
 
+use super::simd::Lanes;
 use crate::dtype::to_odd_f32;
 use crate::ops::Matrix;
 
@@ -31,6 +32,15 @@ impl Run {
     #[inline(always)]
     pub(super) fn skip(self, count: usize) -> Self {
         Self { address: self.address.wrapping_add_signed(count as isize * self.stride), ..self }
+    }
+
+    /// Asks for what lies a little past `len` elements, if those are side by side.
+    #[inline(always)]
+    pub(super) fn prefetch_after(self, simd: impl Lanes, len: usize) {
+        const DISTANCE: usize = 4096;
+        for offset in (0..if (1..=8).contains(&self.stride) { len * self.stride as usize } else { 0 }).step_by(64) {
+            simd.prefetch(self.address.wrapping_add(DISTANCE + offset) as *const u8);
+        }
     }
 }
 

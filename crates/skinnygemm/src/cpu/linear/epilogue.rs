@@ -3,7 +3,7 @@
 use std::f32::consts::FRAC_1_SQRT_2;
 use std::ops::Range;
 
-use super::panels::{BLOCK_ROWS, PerRow};
+use super::block::{BLOCK_ROWS, PerRow};
 use crate::cpu::elements::{Run, read_floats, write_floats};
 use crate::cpu::simd::{Lanes, load_one};
 use crate::cpu::work::apart;
@@ -30,15 +30,6 @@ unsafe fn read<S: Lanes>(simd: S, matrix: &Matrix, row: usize, columns: Range<us
         unsafe { read_floats(simd, matrix.dtype, from, to) };
         values
     })
-}
-
-impl PerRow {
-    #[inline(always)]
-    fn combine(&mut self, others: &Self, operation: impl Fn(f32, f32) -> f32) {
-        for i in 0..BLOCK_ROWS {
-            self.0[i] = operation(self.0[i], others.0[i]);
-        }
-    }
 }
 
 #[inline(always)]

@@ -2,8 +2,8 @@
 
 use std::ops::Range;
 
+use super::block::PerRow;
 use super::decoders::{Decoder, Floats};
-use super::panels::PerRow;
 use crate::cpu::simd::Lanes;
 use crate::dtype::DType;
 use crate::weight::{STRIP_ROWS, Weight};

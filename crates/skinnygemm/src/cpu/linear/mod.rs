@@ -2,6 +2,7 @@
 #![allow(clippy::needless_range_loop, reason = "indexed loops over register tiles unroll best")]
 
 mod arithmetic;
+mod block;
 mod blocked;
 #[cfg(feature = "broken-kernel")]
 mod broken;

@@ -3,6 +3,7 @@
 use std::mem::MaybeUninit;
 use std::ops::Range;
 
+use super::block::{BLOCK_ROWS, PerRow};
 use super::epilogue::Epilogue;
 use crate::cpu::simd::Lanes;
 use crate::cpu::work::apart;
@@ -11,7 +12,6 @@ use crate::ops::Call;
 use crate::tensor::filled_vec;
 use crate::threads::Pool;
 
-pub(super) const BLOCK_ROWS: usize = 32;
 /// A panel of this size stays in L2 while the weight streams past it.
 pub(super) const NEAR_PANEL_BYTES: usize = 384 << 10;
 /// No panel is larger, unless one token is.
@@ -27,11 +27,6 @@ const LEAST_GATES: usize = 2048;
 const LEAST_TASK: usize = 64 << 10;
 /// Enough to even out threads that start late or lose their core.
 const TASKS_PER_THREAD: usize = 32;
-
-/// A float for each row of a block.
-#[derive(Clone, Copy, Default)]
-#[repr(C, align(64))]
-pub(super) struct PerRow(pub [f32; BLOCK_ROWS]);
 
 /// Some tokens of x, in the form that a kernel reads.
 pub(super) trait Panel<S: Lanes>: Sync {

@@ -50,7 +50,7 @@ unsafe fn values<S: Simd, A: Accumulator>(simd: S, dtype: DType, run: Run, buffe
             return std::slice::from_raw_parts(first, buffer.len());
         }
         if prefetches {
-            simd.prefetch_after(run, buffer.len());
+            run.prefetch_after(simd, buffer.len());
         }
         A::read(simd, dtype, run, buffer);
     }
@@ -143,7 +143,7 @@ impl<A: Accumulator> Tree<A> {
 fn fold_chunk<S: Simd, A: Accumulator>(simd: S, fold: Fold, identity: A, values: &[A]) -> [A; CHAINS] {
     let (mut chains, (whole, rest)) = ([identity; CHAINS], values.as_chunks::<CHAINS>());
     for values in whole {
-        simd.prefetch_after(Run { address: values.as_ptr() as usize, stride: size_of::<A>() as isize }, CHAINS);
+        Run { address: values.as_ptr() as usize, stride: size_of::<A>() as isize }.prefetch_after(simd, CHAINS);
         chains.iter_mut().zip(values).for_each(|(chain, &value)| *chain = chain.fold(fold, value));
     }
     if !rest.is_empty() {

@@ -4,6 +4,7 @@ mod activation;
 mod call;
 mod check;
 mod matrix;
+mod operation;
 mod pieces;
 mod problem;
 mod prologue;

@@ -2,8 +2,6 @@
 
 use super::matrix::MatrixClass;
 use super::prologue::Prologue;
-use crate::dtype::DType;
-use crate::ops::{Operation, Signature};
 use crate::weight::{Format, Magnitudes};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
@@ -88,35 +86,5 @@ impl Problem {
     /// The columns of the result.
     pub(crate) fn outputs(&self) -> usize {
         self.n / self.parts()
-    }
-}
-
-impl Operation for Problem {
-    type Call<'a> = super::Call<'a>;
-
-    fn is_empty(&self) -> bool {
-        self.m == 0 || self.n == 0
-    }
-
-    fn uses(&self, dtype: DType) -> bool {
-        let of_weight = match self.weight {
-            WeightClass::Dense { matrix, .. } => [Some(matrix.dtype), None],
-            WeightClass::Quantized { format, .. } => {
-                [format.element().tensor_type().filter(|codes| codes.is_float()), format.scale_type()]
-            }
-        };
-        self.x.dtype == dtype || self.out.dtype == dtype || of_weight.contains(&Some(dtype))
-    }
-
-    fn title(&self) -> String {
-        format!("linear {}", Signature::of(self))
-    }
-
-    fn prologue(&self) -> Prologue {
-        self.prologue
-    }
-
-    fn signature(&self) -> Option<Signature> {
-        Some(Signature::of(self))
     }
 }

@@ -14,8 +14,9 @@ pub(super) use piece::Piece;
 use piece::steps;
 
 use super::arithmetic::{Arithmetic, has_pairs, with_arithmetic};
+use super::block::PerRow;
 use super::groups::Runs;
-use super::panels::{self, MOST_PANEL_BYTES, Panel, PerRow};
+use super::panels::{self, MOST_PANEL_BYTES, Panel};
 use super::tokens::{Line, for_each_token};
 use super::{candidate, operation_cost, ranked_tokens, require_vectors};
 use crate::cpu::ahead::Ahead;

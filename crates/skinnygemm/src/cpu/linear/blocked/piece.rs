@@ -5,7 +5,7 @@ use std::ops::Range;
 
 use crate::cpu::ahead::Ahead;
 use crate::cpu::linear::arithmetic::Arithmetic;
-use crate::cpu::linear::panels::PerRow;
+use crate::cpu::linear::block::PerRow;
 use crate::cpu::linear::tiles::{token_tiles, with_tokens};
 use crate::cpu::simd::{Lanes, MOST_LANES};
 use crate::cpu::work::apart;

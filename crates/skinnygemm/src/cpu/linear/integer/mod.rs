@@ -13,7 +13,8 @@ use codes::{Unpacking, with_code};
 use planes::{DIGITS, Plane};
 use sections::Section;
 
-use super::panels::{self, MOST_PANEL_BYTES, NEAR_PANEL_BYTES, Panel, PerRow};
+use super::block::PerRow;
+use super::panels::{self, MOST_PANEL_BYTES, NEAR_PANEL_BYTES, Panel};
 use super::tokens::for_each_token;
 use super::{candidate, decoding_operation_cost, ranked_tokens, require_multiple};
 use crate::cpu::require_level;

@@ -6,7 +6,7 @@ use std::ops::Range;
 use super::{MOST_TOKENS, Words};
 use crate::cpu::ahead::{Ahead, Rows};
 use crate::cpu::linear::arithmetic::Arithmetic;
-use crate::cpu::linear::panels::PerRow;
+use crate::cpu::linear::block::PerRow;
 use crate::cpu::linear::tiles::{token_tiles, unrolled, with_tokens};
 use crate::cpu::simd::{Lanes, MOST_LANES};
 use crate::cpu::work::apart;

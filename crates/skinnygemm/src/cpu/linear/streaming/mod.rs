@@ -8,8 +8,9 @@ mod packed;
 use std::ops::Range;
 
 use super::arithmetic::{Arithmetic, Singles, has_pairs, with_arithmetic};
+use super::block::PerRow;
 use super::decoders::decoding_cost;
-use super::panels::{self, MOST_PANEL_BYTES, NEAR_PANEL_BYTES, Panel, PerRow};
+use super::panels::{self, MOST_PANEL_BYTES, NEAR_PANEL_BYTES, Panel};
 use super::tokens::{Line, for_each_token};
 use super::{candidate, decoding_operation_cost, ranked_tokens, require_vectors};
 use crate::cpu::require_level;

@@ -5,9 +5,9 @@
 use std::ops::Range;
 
 use super::{MOST_TOKENS, Words};
+use crate::cpu::linear::block::PerRow;
 use crate::cpu::linear::decoders::{Decoder, with_decoder};
 use crate::cpu::linear::groups::{Groups, Runs};
-use crate::cpu::linear::panels::PerRow;
 use crate::cpu::linear::strips::Strips;
 use crate::cpu::linear::tiles::{token_tiles, unrolled, with_tokens};
 use crate::cpu::simd::{LANES, Lanes};
