@@ -5,22 +5,11 @@ use std::path::{Path, PathBuf};
 
 use skinnygemm::View;
 
+use crate::contents::Contents;
 use crate::error::{Error, Result, quote};
 use crate::files::{self, Container, Home};
 use crate::layer::Layer;
-use crate::tensor::Tensor;
 use crate::{gguf, names, onnx, safetensors};
-
-/// What a reader finds in a model.
-#[derive(Default)]
-pub(crate) struct Contents {
-    pub layers: Vec<Layer>,
-    /// Every tensor of a safetensors model that is no part of a quantized weight.
-    pub plain: Option<Vec<Tensor>>,
-    pub warnings: Vec<String>,
-    /// How many of the warnings, at their end, are about plain tensors that may be layers.
-    pub left_out: usize,
-}
 
 /// The linear layers of a model.
 pub struct Checkpoint {

@@ -12,6 +12,7 @@
 
 mod checkpoint;
 mod coded;
+mod contents;
 mod error;
 mod files;
 mod gguf;

@@ -1,5 +1,6 @@
 //! A tensor of a file, whatever the container.
 
+use std::collections::BTreeMap;
 use std::fmt::{self, Display};
 use std::ops::Range;
 use std::sync::Arc;
@@ -74,6 +75,9 @@ pub(crate) fn check_disjoint<'a>(tensors: impl Iterator<Item = &'a Tensor>) -> R
     }
     Ok(())
 }
+
+/// The tensors of a model, by name.
+pub(crate) type Tensors = BTreeMap<Arc<str>, Tensor>;
 
 impl Tensor {
     pub(crate) fn error(&self, cause: impl Display) -> Error {

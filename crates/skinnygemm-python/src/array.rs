@@ -12,7 +12,6 @@ use smallvec::{SmallVec, smallvec};
 
 use crate::errors::{Argument, OrRaise};
 use crate::torch::Torch;
-use crate::weight::PyWeight;
 
 /// An argument and its elements. Holding the object keeps the view valid.
 #[derive(Clone)]
@@ -94,12 +93,7 @@ fn numpy_view(argument: Argument, array: &Bound<'_, PyUntypedArray>) -> PyResult
 
 impl<'py> Array<'py> {
     pub fn new(argument: Argument, object: &Bound<'py, PyAny>) -> PyResult<Self> {
-        Self::try_new(argument, object)?.ok_or_else(|| match object.is_instance_of::<PyWeight>() {
-            true if argument.1 == "x" => {
-                argument.error(object.py(), ErrorKind::InvalidType, "is a Weight; the order is linear(x, weight)")
-            }
-            _ => argument.wrong_type(object, "a NumPy array or a torch tensor"),
-        })
+        Self::try_new(argument, object)?.ok_or_else(|| argument.wrong_type(object, "a NumPy array or a torch tensor"))
     }
 
     /// Also takes what `numpy.asarray` does, such as a list or a number.

@@ -9,12 +9,11 @@ use skinnygemm::{Allocator, DType, Error, ErrorKind, Plan, Stream, Target, View,
 use smallvec::SmallVec;
 
 use crate::array::{self, Array};
-use crate::errors::{Argument, OrRaise};
+use crate::errors::{Argument, Optional, OrRaise};
 use crate::observer::PyObserver;
 use crate::plan::PyPlan;
 use crate::torch::{self, Torch, TorchAllocator};
-
-pub type Optional<'a, 'py> = Option<&'a Bound<'py, PyAny>>;
+use crate::weight::PyWeight;
 
 thread_local! {
     /// Set by `explain` for the operation that it calls next, which takes it.
@@ -34,6 +33,14 @@ pub fn explain<'py>(
     let plan = operation.call(arguments, Some(keywords));
     EXPLAINING.set(None);
     plan
+}
+
+/// The x of a call. A `Weight` there is a common slip, which gets a message of its own.
+fn input<'py>(argument: Argument, x: &Bound<'py, PyAny>) -> PyResult<Array<'py>> {
+    Array::new(argument, x).map_err(|cause| match x.is_instance_of::<PyWeight>() {
+        true => argument.error(x.py(), ErrorKind::InvalidType, "is a Weight; the order is linear(x, weight)"),
+        false => cause,
+    })
 }
 
 /// One call of an operation with `RESULTS` results.
@@ -66,7 +73,7 @@ impl<'py, const RESULTS: usize> Call<'py, RESULTS> {
         Ok(Self {
             name,
             explaining,
-            x: Array::new(Argument(name, "x"), x)?,
+            x: input(Argument(name, "x"), x)?,
             outs: out.map(outs).transpose()?,
             strict,
             kernel: kernel.map(|kernel| Argument(name, "kernel").text(kernel)).transpose()?,

@@ -9,8 +9,7 @@ use skinnygemm::{Convert, DType, Device, ErrorKind};
 use skinnygemm_checkpoint::{Checkpoint, Layer, MatMulNBits};
 
 use crate::array::{Array, numpy_type};
-use crate::call::Optional;
-use crate::errors::{Argument, OrRaise, raise, raise_class};
+use crate::errors::{Argument, Optional, OrRaise, raise, raise_class};
 use crate::weight::{self, PyWeight};
 
 impl<T> OrRaise<T> for skinnygemm_checkpoint::Result<T> {

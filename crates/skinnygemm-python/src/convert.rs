@@ -6,7 +6,8 @@ use skinnygemm::internal::With;
 use skinnygemm::{Convert, DType, DynamicQuantize, Scale, View};
 
 use crate::array::{self, Array};
-use crate::call::{Call, Optional, finish};
+use crate::call::{Call, finish};
+use crate::errors::Optional;
 use crate::format;
 use crate::scale::ScaleArgument;
 

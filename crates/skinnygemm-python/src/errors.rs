@@ -62,3 +62,6 @@ impl<T> OrRaise<T> for Result<T, Error> {
         self.map_err(|error| raise(py, error.kind(), error.to_string()))
     }
 }
+
+/// The value of an argument that may be left out.
+pub type Optional<'a, 'py> = Option<&'a Bound<'py, PyAny>>;

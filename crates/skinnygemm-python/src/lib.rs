@@ -11,6 +11,7 @@ mod linear;
 mod memory;
 mod observer;
 mod operand;
+mod packing;
 mod plan;
 mod reduce;
 mod scale;
@@ -87,7 +88,7 @@ fn _core(module: &Bound<'_, PyModule>) -> PyResult<()> {
     module.add_class::<checkpoint::PyCheckpoint>()?;
     module.add_class::<PyWeight>()?;
     module.add_class::<weight::Staged>()?;
-    module.add_class::<memory::PyPacking>()?;
+    module.add_class::<packing::PyPacking>()?;
     module.add_class::<plan::PyPlan>()?;
     module.add_function(wrap_pyfunction!(linear::linear, module)?)?;
     module.add_function(wrap_pyfunction!(linear::joined_linear, module)?)?;
@@ -107,7 +108,7 @@ fn _core(module: &Bound<'_, PyModule>) -> PyResult<()> {
     module.add_function(wrap_pyfunction!(weight::quantize_for, module)?)?;
     module.add_function(wrap_pyfunction!(checkpoint::from_gguf, module)?)?;
     module.add_function(wrap_pyfunction!(checkpoint::from_matmul_nbits, module)?)?;
-    module.add_function(wrap_pyfunction!(memory::copy_into, module)?)?;
+    module.add_function(wrap_pyfunction!(packing::copy_into, module)?)?;
     module.add_function(wrap_pyfunction!(memory::ask_for_huge_pages, module)?)?;
     module.add_function(wrap_pyfunction!(weight::save_weight, module)?)?;
     module.add_function(wrap_pyfunction!(weight::restore_weight, module)?)?;

@@ -4,8 +4,8 @@ use pyo3::prelude::*;
 use skinnygemm::{Activation, Linear, WeightRef};
 
 use crate::array::Array;
-use crate::call::{Call, Optional, finish, set_if_given};
-use crate::errors::Argument;
+use crate::call::{Call, finish, set_if_given};
+use crate::errors::{Argument, Optional};
 use crate::format;
 use crate::operand::{self, Operand};
 use crate::scale::ScaleArgument;

@@ -4,8 +4,8 @@ use pyo3::prelude::*;
 use skinnygemm::Reduce;
 use skinnygemm::internal::With;
 
-use crate::call::{Call, Optional, finish};
-use crate::errors::Argument;
+use crate::call::{Call, finish};
+use crate::errors::{Argument, Optional};
 
 /// More than any array has dimensions, so that an endless iterator ends in an error.
 const MOST_AXES: usize = 100;

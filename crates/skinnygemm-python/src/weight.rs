@@ -4,12 +4,11 @@ use numpy::prelude::*;
 use numpy::{PyArray1, PyArray2};
 use pyo3::prelude::*;
 use pyo3::types::{PyBytes, PyString, PyTuple};
-use skinnygemm::internal::{self, Placement, With};
+use skinnygemm::internal::{self, Packing, Placement, With};
 use skinnygemm::{Device, ErrorKind, FromCodes, Weight};
 
 use crate::array::Array;
-use crate::call::Optional;
-use crate::errors::{Argument, OrRaise};
+use crate::errors::{Argument, Optional, OrRaise};
 use crate::format::{self, PyFormat};
 use crate::memory;
 use crate::torch::Torch;
@@ -30,6 +29,11 @@ impl PyWeight {
     /// The weight, for whatever reads its memory.
     pub fn checked(&self, py: Python<'_>) -> PyResult<&Weight> {
         memory::check_lender(py, &self.0).map(|()| &self.0)
+    }
+
+    /// What its bytes mean, which is known without reading them.
+    pub fn packing(&self) -> Packing {
+        internal::packing_of(&self.0)
     }
 }
 
@@ -193,12 +197,6 @@ impl PyWeight {
     /// The result keeps ``memory`` alive and reads it in every call, so do not write to it.
     fn pack_into(&self, memory: &Bound<'_, PyAny>) -> PyResult<Self> {
         memory::pack_into(self.checked(memory.py())?, memory).map(Self)
-    }
-
-    /// What its bytes mean.
-    #[getter]
-    fn _packing(&self) -> memory::PyPacking {
-        memory::PyPacking(internal::packing_of(&self.0))
     }
 
     /// A copy of ``length`` rows (``dim`` 0) or columns (``dim`` 1) from ``start`` on, with exactly the same values.

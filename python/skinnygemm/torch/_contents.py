@@ -39,7 +39,7 @@ def store(weight: _core.Weight, device: torch.device) -> Memory:
     """Copy the bytes of a weight to a new tensor, as they are."""
     buffer = _allocate(weight.nbytes, device)
     _core.copy_into(weight, buffer)
-    return Memory(buffer, weight._packing)
+    return Memory(buffer, _core.Packing.of(weight))
 
 
 def _shares_its_buffer(packing: _core.Packing) -> bool:

@@ -1,13 +1,13 @@
 //! Which tensors of floats are linear layers.
 
 use super::orientation::Orientation;
-use super::parts::{Parts, Tensors};
+use super::parts::Parts;
 use super::tied_head;
 use crate::error::Result;
 use crate::json::Object;
 use crate::layer::{Layer, check_room};
 use crate::names::{is_table, is_token_table, last_part, layer_of};
-use crate::tensor::{FLOATS, Tensor};
+use crate::tensor::{FLOATS, Tensor, Tensors};
 
 fn is_stack(tensor: &Tensor) -> bool {
     let is_weight = tensor.name.ends_with("_proj") || tensor.name.ends_with(".weight");

@@ -5,12 +5,11 @@ use std::sync::Arc;
 
 use skinnygemm::DType;
 
-use super::parts::Tensors;
 use super::{dialect, saved};
 use crate::error::{Result, quote, require};
 use crate::layer::Layer;
 use crate::names::last_part;
-use crate::tensor::{FLOATS, Tensor};
+use crate::tensor::{FLOATS, Tensor, Tensors};
 
 /// The roles that only a quantized weight has beside its codes.
 const COMPANIONS: [&str; 11] = [

@@ -18,16 +18,16 @@ use std::path::Path;
 
 use skinnygemm::DType;
 
-use self::parts::{Parts, Tensors};
+use self::parts::Parts;
 pub(crate) use self::settings::is_quantization_config;
 use self::settings::{Method, Settings};
-use crate::checkpoint::Contents;
+use crate::contents::Contents;
 use crate::error::{Error, Result};
 use crate::files::{Home, Shards};
 use crate::json::{Object, Room};
 use crate::layer::Layer;
 use crate::mapped::Mapped;
-use crate::tensor::{FLOATS, Kind, Tally, Tensor};
+use crate::tensor::{FLOATS, Kind, Tally, Tensor, Tensors};
 
 /// Of a tensor that is in several shards, the one that the index names counts.
 fn open(shards: Shards) -> Result<Tensors> {

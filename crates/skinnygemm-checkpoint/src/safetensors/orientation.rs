@@ -1,10 +1,9 @@
 //! Whether a matrix of floats is stored `[N, K]` or `[K, N]`. Where a square one leaves that open, it is refused.
 
-use super::parts::Tensors;
 use crate::error::{Result, require};
 use crate::json::Object;
 use crate::names::{last_part, layer_of};
-use crate::tensor::Tensor;
+use crate::tensor::{Tensor, Tensors};
 
 /// Models whose layers with [`CONV1D_NAMES`] are `Conv1D`, which stores `[K, N]`. Others use those names for `nn.Linear`.
 const CONV1D_MODELS: [&str; 5] = ["gpt2", "openai-gpt", "imagegpt", "decision_transformer", "clvp"];

@@ -1,14 +1,9 @@
 //! The tensors of one layer, or of one expert of a stack.
 
-use std::collections::BTreeMap;
-use std::sync::Arc;
-
 use super::orientation::by_pair_of_stacks;
 use crate::error::{Result, quote, require};
 use crate::layer::check_room;
-use crate::tensor::Tensor;
-
-pub(super) type Tensors = BTreeMap<Arc<str>, Tensor>;
+use crate::tensor::{Tensor, Tensors};
 
 pub(super) struct Parts<'a> {
     tensors: &'a Tensors,

@@ -1,11 +1,10 @@
 //! The output layer of a model that stores only its table of tokens.
 
-use super::parts::Tensors;
 use crate::error::{Result, quote, require};
 use crate::json::Object;
 use crate::layer::Layer;
 use crate::names::last_part;
-use crate::tensor::{FLOATS, Tensor};
+use crate::tensor::{FLOATS, Tensor, Tensors};
 
 const NAME: &str = "lm_head";
 /// Parts of the names of the classes that have such a layer.

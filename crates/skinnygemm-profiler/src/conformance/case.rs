@@ -1,5 +1,6 @@
 //! The description of one test.
 
+use fastrand::Rng;
 use skinnygemm::{Activation, DType, Format};
 
 use super::Arrangement;
@@ -33,6 +34,16 @@ pub enum Fill {
     LastTokenNan,
     /// Given values.
     Fixed(Fixed),
+}
+
+/// A value of a [`Fill::Integers`] operand.
+pub(super) fn small_integer(rng: &mut Rng) -> f32 {
+    f32::from(rng.i8(-4..=4))
+}
+
+/// A value of a [`Fixed`] operand, whose rows begin with `start`.
+pub(super) fn start_then_ones(start: &[f32], column: usize) -> f32 {
+    start.get(column).copied().unwrap_or(1.0)
 }
 
 /// The bias or the residual of a case.

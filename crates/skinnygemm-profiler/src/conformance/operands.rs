@@ -4,7 +4,7 @@ use fastrand::Rng;
 use skinnygemm::{DType, Device, DynamicQuantize, Result, Scale, Weight, WeightRef};
 
 use super::arrangement::Arrangement;
-use super::case::{Bias, Case, Fill, Multiplier};
+use super::case::{Bias, Case, Fill, Multiplier, small_integer, start_then_ones};
 use super::guarded::{Placed, pick};
 use super::weights::{pack, random_codes};
 use crate::data::{self, normal};
@@ -67,14 +67,6 @@ pub(super) struct Built {
     /// These two have their values broadcast.
     pub bias: Option<(Placed, Vec<f32>)>,
     pub residual: Option<(Placed, Vec<f32>)>,
-}
-
-pub(super) fn small_integer(rng: &mut Rng) -> f32 {
-    f32::from(rng.i8(-4..=4))
-}
-
-pub(super) fn start_then_ones(start: &[f32], column: usize) -> f32 {
-    start.get(column).copied().unwrap_or(1.0)
 }
 
 /// Values of one byte use their whole range.

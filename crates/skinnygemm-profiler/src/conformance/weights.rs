@@ -4,9 +4,8 @@ use fastrand::Rng;
 use skinnygemm::internal::{self, Codes};
 use skinnygemm::{DType, Device, Result, Scaling, View, Weight};
 
-use super::case::{Case, Fill};
+use super::case::{Case, Fill, small_integer, start_then_ones};
 use super::guarded::pick;
-use super::operands::{small_integer, start_then_ones};
 use crate::coding::Coding;
 use crate::data::{self, narrow, normal};
 

@@ -4,11 +4,10 @@ mod sweep;
 mod words;
 
 use skinnygemm::internal::{self, Signature};
-use skinnygemm::{DType, Device, Format, Plan, Result};
+use skinnygemm::{Convert, DType, Device, Format, Plan, Result, Tensor};
 pub use sweep::Sweep;
 pub use words::{Data, Layout, Op, Options};
 
-use crate::bench::Elements;
 use crate::conformance::reductions::{self, Axis, Kind};
 use crate::conformance::{self, Arrangement, Bias, Case, Exam, Fill, Multiplier, Verdict, conversions};
 use crate::data::wide_type;
@@ -134,15 +133,13 @@ impl Problem {
 
     /// The plan of some call of this operation, which names its kernels.
     pub fn any_plan(&self, device: Device) -> Result<Plan> {
-        let (types, shape) = ([DType::F32; 2], [1, 1]);
+        let (types, one_value) = ([DType::F32; 2], || Tensor::zeros(DType::F32, &[1, 1], device));
         match self {
             Problem::Linear { .. } => {
                 internal::Planner::new(device.target()?).explain(&Signature::new([1; 3], types, "f32".parse()?))
             }
-            Problem::Reduce { .. } => {
-                Elements { reduction: Some((Kind::Sum, Axis::All)), shape, types }.small_plan(device)
-            }
-            _ => Elements { reduction: None, shape, types }.small_plan(device),
+            Problem::Reduce { .. } => Kind::Sum.of(one_value()?.view()).explain(None),
+            Problem::Cast { .. } | Problem::Quantize => Convert::cast(&one_value()?, DType::F32).explain(None),
         }
     }
 

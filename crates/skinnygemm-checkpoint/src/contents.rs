@@ -1,0 +1,15 @@
+//! What the reader of a container hands to a [`Checkpoint`](crate::Checkpoint).
+
+use crate::layer::Layer;
+use crate::tensor::Tensor;
+
+/// What a reader finds in a model.
+#[derive(Default)]
+pub(crate) struct Contents {
+    pub layers: Vec<Layer>,
+    /// Every tensor of a safetensors model that is no part of a quantized weight.
+    pub plain: Option<Vec<Tensor>>,
+    pub warnings: Vec<String>,
+    /// How many of the warnings, at their end, are about plain tensors that may be layers.
+    pub left_out: usize,
+}
