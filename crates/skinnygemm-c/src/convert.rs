@@ -2,7 +2,7 @@
 
 use std::ffi::c_char;
 
-use skinnygemm::internal::With;
+use skinnygemm::internal::bindings::With;
 use skinnygemm::{Convert, DType, DynamicQuantize, Scale, View};
 
 use crate::options::{finish, operate};

@@ -3,7 +3,7 @@
 use std::ffi::c_char;
 
 use skinnygemm::Linear;
-use skinnygemm::internal::With;
+use skinnygemm::internal::bindings::With;
 
 use crate::options::{finish, operate};
 use crate::pointers::{Growing, optional, parsed, size};

@@ -111,7 +111,7 @@ pub(crate) unsafe fn operate<A: Growing>(
 /// Gives a builder the options, and runs it into the outputs or explains that. The builders share no trait.
 macro_rules! finish {
     ($builder:expr, $options:expr, $first:ident $(, $more:ident)*) => {{
-        use skinnygemm::internal::With;
+        use skinnygemm::internal::bindings::With;
         let stream = $options.stream($first.view().device());
         let call = $builder.strict($options.strict).with($options.kernel, |call, kernel| call.kernel(kernel));
         Ok(if $options.explains {

@@ -1,6 +1,6 @@
 //! Reductions.
 
-use skinnygemm::internal::With;
+use skinnygemm::internal::bindings::With;
 use skinnygemm::{Reduce, View};
 use smallvec::SmallVec;
 

@@ -3,7 +3,7 @@
 use std::ffi::{CString, c_char, c_void};
 use std::ptr;
 
-use skinnygemm::internal::With;
+use skinnygemm::internal::bindings::With;
 use skinnygemm::{FromCodes, ViewMut, Weight};
 
 use crate::pointers::{Growing, array, borrow, check_array, deliver, free, grown, hand_over, parsed, required, size};

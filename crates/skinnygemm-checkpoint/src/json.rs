@@ -5,7 +5,6 @@ use std::path::Path;
 use std::sync::Arc;
 
 use serde_json::{Map, Value};
-use skinnygemm::internal::decode_text;
 
 use crate::error::{Error, Result, quote};
 use crate::limits::{MOST_CONFIG_BYTES, MOST_HEADER_BYTES, MOST_JSON_OBJECTS, MOST_JSON_VALUES};
@@ -41,7 +40,8 @@ impl Room {
 
 /// Python writes `NaN` and `Infinity` into configs, which JSON lacks. Outside strings, they become `null`.
 ///
-/// It also counts what parsing the text would make.
+/// It also counts the values and the objects, so that a file past the limits is refused before any of them takes memory.
+/// That is why a parser that takes `NaN` cannot replace it.
 fn without_non_finite(text: &str, room: &mut Room) -> String {
     let (mut result, mut rest, mut quoted, mut escaped) = (String::with_capacity(text.len()), text, false, false);
     while let Some(next) = rest.chars().next() {
@@ -95,7 +95,8 @@ impl Object {
     pub(crate) fn parse(path: &Path, bytes: &[u8], room: &mut Room) -> Result<Self> {
         room.bytes += bytes.len();
         room.check(path)?;
-        let text = without_non_finite(&decode_text(bytes), room);
+        // A byte-order mark, if there is one, takes precedence over UTF-8.
+        let text = without_non_finite(&encoding_rs::UTF_8.decode(bytes).0, room);
         room.check(path)?;
         let root = serde_json::from_str(&text)
             .map_err(|cause| Error::new(path, format_args!("it is not a JSON object: {cause}")))?;

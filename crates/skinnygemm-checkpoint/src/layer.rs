@@ -4,7 +4,7 @@ use std::fmt;
 use std::ops::Range;
 use std::sync::Arc;
 
-use skinnygemm::internal::{self, Placement};
+use skinnygemm::source::{self, Placement};
 use skinnygemm::{DType, Device, Format, View, Weight};
 
 use crate::error::{Result, require};
@@ -64,7 +64,7 @@ impl Source for Dense {
     }
 
     fn pack(&self, place: Placement) -> Result<Weight> {
-        internal::quantize_for(&self.view()?, self.describe()?.format, place).map_err(|cause| self.tensor.blame(cause))
+        source::quantize(&self.view()?, self.describe()?.format, place).map_err(|cause| self.tensor.blame(cause))
     }
 
     fn around(&self, wanted: &Window) -> Result<Option<Part>> {
@@ -189,7 +189,7 @@ impl Layer {
                 let narrowed = weight.narrow(dim, wanted[dim].start - window[dim].start, wanted[dim].len());
                 weight = narrowed.map_err(|cause| tensor.blame(cause))?;
             }
-            internal::placed(&weight, place).map_err(|cause| tensor.blame(cause))
+            source::to_place(&weight, place).map_err(|cause| tensor.blame(cause))
         })
     }
 

@@ -1,6 +1,6 @@
 //! The ways that files pack a matrix of codes, and how to read rows of each as bytes.
 
-use skinnygemm::internal::read_codes;
+use skinnygemm::source::read_codes;
 
 /// What the nibbles of a word mean, in the layout of AWQ.
 #[derive(Clone, Copy)]

@@ -5,7 +5,7 @@ use std::fmt::{self, Display};
 use std::ops::Range;
 use std::sync::Arc;
 
-use skinnygemm::{DType, ErrorKind, View, internal};
+use skinnygemm::{DType, ErrorKind, View, source};
 
 use crate::error::{Error, Result, quote, require};
 use crate::limits::{MOST_BYTES_OF_NAMES, MOST_DIMENSIONS, MOST_NAME_BYTES, MOST_TENSORS};
@@ -172,7 +172,7 @@ impl Tensor {
     /// The values of a tensor of floats.
     pub(crate) fn floats(&self) -> Result<Vec<f32>> {
         let (view, mut values) = (self.view()?, vec![0.0; self.len()]);
-        internal::read_floats(self.bytes(), view.dtype(), &mut values);
+        source::read_floats(self.bytes(), view.dtype(), &mut values);
         Ok(values)
     }
 

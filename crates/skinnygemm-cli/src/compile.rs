@@ -5,7 +5,8 @@ use std::path::Path;
 
 use clap::Args;
 use serde_json::{Value, json};
-use skinnygemm::internal::{self, Field, Launch, Planner, Signature};
+use skinnygemm::internal::code::{self, Field, Launch};
+use skinnygemm::internal::planning::{Planner, Signature};
 use skinnygemm::{Result, Target};
 use skinnygemm_profiler::choice::Choice;
 use skinnygemm_profiler::{conformance, parallel};
@@ -47,7 +48,7 @@ fn launches(call: &Signature, target: Target, choice: Option<&Choice>) -> Result
         }
     };
     let plans: Vec<_> = others.iter().map(|kernel| explain(Some(kernel))).collect::<Result<_>>()?;
-    Ok(plans.iter().chain(choice.is_none().then_some(&plan)).flat_map(internal::launches).collect())
+    Ok(plans.iter().chain(choice.is_none().then_some(&plan)).flat_map(code::launches).collect())
 }
 
 /// The calls that launch one kernel.
@@ -69,7 +70,7 @@ fn row(uses: &Uses<'_>, file: &Path, compiled: bool) -> Value {
     let describe = |(call, Launch { grid: [x, y], cluster, shared_bytes, .. }): &(&Signature, Launch)| json!({ "call": call.to_string(), "grid": [x, y, 1], "cluster": cluster, "shared_bytes": shared_bytes });
     let field =
         |Field { name, offset, bytes, kind }| json!({ "name": name, "offset": offset, "bytes": bytes, "type": kind });
-    let (source, (bytes, fields), mut row) = (&uses[0].1.source, internal::argument(&uses[0].1), describe(&uses[0]));
+    let (source, (bytes, fields), mut row) = (&uses[0].1.source, code::argument(&uses[0].1), describe(&uses[0]));
     row["file"] = json!(file.to_string_lossy());
     row["entry"] = json!(source.entry());
     row["compiled"] = json!(compiled);
@@ -81,8 +82,8 @@ fn row(uses: &Uses<'_>, file: &Path, compiled: bool) -> Value {
 
 pub fn run(Options { problems, kernels, target, multiprocessors }: &Options, json: bool) -> Outcome {
     let target = target.map_or_else(|| Outcome::Ok(problems.device()?.target()?), Ok)?;
-    internal::compiler_options(target).map_err(|cause| Failure::input(format!("{cause}; name one with --target")))?;
-    let target = multiprocessors.map_or(Ok(target), |count| internal::resized(target, count))?;
+    code::compiler_options(target).map_err(|cause| Failure::input(format!("{cause}; name one with --target")))?;
+    let target = multiprocessors.map_or(Ok(target), |count| code::resized(target, count))?;
     let groups = problems.groups(BATCHES, MOST_CALLS)?;
     let mut calls: Vec<_> = groups.iter().flat_map(|group| group.calls.clone()).collect();
     // With these, any M has a kernel.
@@ -91,7 +92,7 @@ pub fn run(Options { problems, kernels, target, multiprocessors }: &Options, jso
     calls.extend(firsts.filter(|_| kernels.asked().is_none()).flat_map(|call| [1, 2].map(|m| resized(call, m))));
     let (choice, [m, _, k]) = (kernels.asked(), calls[0].sizes);
     let mut launches = parallel::map(&calls, |call| launches(call, target, choice.as_ref()))?;
-    launches[0].extend(internal::gather_launches(target, [m, k])?);
+    launches[0].extend(code::gather_launches(target, [m, k])?);
     let all = by_kernel(&calls, launches);
 
     let progress = Progress::new(all.len(), json);
@@ -99,7 +100,7 @@ pub fn run(Options { problems, kernels, target, multiprocessors }: &Options, jso
     let fill = |uses: &Uses<'_>| {
         let source = &uses[0].1.source;
         progress.begin(source.entry());
-        internal::fill_cache(source, target).inspect(|_| progress.step())
+        code::fill_cache(source, target).inspect(|_| progress.step())
     };
     let files = parallel::map(&all, fill)?;
     drop(progress);

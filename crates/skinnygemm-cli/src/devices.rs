@@ -1,7 +1,8 @@
 //! `skinnygemm devices`.
 
 use serde_json::json;
-use skinnygemm::{Device, internal};
+use skinnygemm::Device;
+use skinnygemm::internal::planning;
 
 use crate::outcome::{Outcome, print};
 
@@ -26,7 +27,7 @@ pub fn run(json: bool) -> Outcome {
     if json {
         print(json!({ "devices": rows, "no_gpu": no_gpu }))
     } else {
-        let reasons = ["cuda", "hip"].into_iter().zip(internal::gpus_by_maker()).filter(|_| no_gpu.is_some());
+        let reasons = ["cuda", "hip"].into_iter().zip(planning::gpus_by_maker()).filter(|_| no_gpu.is_some());
         reasons
             .filter_map(|(kind, found)| Some((kind, found.err()?)))
             .try_for_each(|(kind, why)| print(format_args!("{kind:<7} {why}")))

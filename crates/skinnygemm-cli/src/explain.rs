@@ -3,7 +3,7 @@
 use clap::Args;
 use serde_json::{Map, Value, json};
 use skinnygemm::Target;
-use skinnygemm::internal::{Planner, Signature};
+use skinnygemm::internal::planning::{Planner, Signature};
 
 use crate::bench::MOST_ROWS;
 use crate::outcome::{Outcome, print};

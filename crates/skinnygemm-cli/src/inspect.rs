@@ -5,7 +5,7 @@ use std::path::PathBuf;
 
 use clap::Args;
 use serde::Serialize;
-use skinnygemm::internal::{Planner, Signature};
+use skinnygemm::internal::planning::{Planner, Signature};
 use skinnygemm::{DType, Device, Target};
 
 use crate::outcome::{Failure, Outcome, counted, inert, note, print};

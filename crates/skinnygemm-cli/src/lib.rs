@@ -9,6 +9,7 @@ mod outcome;
 mod output;
 mod problems;
 mod progress;
+mod shapes;
 mod sizes;
 mod tune;
 mod verify;

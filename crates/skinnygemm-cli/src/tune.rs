@@ -4,7 +4,8 @@ use std::path::PathBuf;
 
 use clap::Args;
 use serde_json::{Value, json};
-use skinnygemm::internal::{self, Entry, Planner, Signature, Table, Timing};
+use skinnygemm::internal::planning::{self, Planner, Signature};
+use skinnygemm::internal::tables::{Entry, Table, Timing};
 use skinnygemm::{Device, DeviceInfo};
 use skinnygemm_profiler::bench::{Batch, Layer};
 use skinnygemm_profiler::choice::Choice;
@@ -65,7 +66,7 @@ impl Tuner<'_> {
         };
         let mut batch = Batch::new(call, self.device)?;
         // An act-order weight may have gained columns.
-        let key = internal::signature(&batch.plan(layer.rotation.first(), None)?).expect("the call is linear");
+        let key = planning::signature(&batch.plan(layer.rotation.first(), None)?).expect("the call is linear");
         if self.has(&key) {
             return Ok(None);
         }

@@ -6,13 +6,14 @@ use std::fs::File;
 use std::io::Read;
 use std::path::{Path, PathBuf};
 
-use skinnygemm::internal::{self, Listed, Signature, Traits};
+use skinnygemm::internal::planning::{self, Signature, Traits};
 use skinnygemm::{DType, Device, View, Weight};
 use skinnygemm_profiler::bench::{self, LAYER_SHAPES};
 use skinnygemm_profiler::data::wide_type;
 
 use crate::outcome::{Failure, Outcome, inert, note};
 use crate::problems::Problems;
+use crate::shapes::{Listed, read_shapes};
 use crate::sizes::{flatten, listed};
 
 /// Calls that differ only in M.
@@ -136,7 +137,7 @@ impl Problems {
         let (ns, ks) = (flatten(&self.n), flatten(&self.k));
         check_count(ns.len().saturating_mul(ks.len()))?;
         Ok(match (self.list_path(), &self.model) {
-            (Some(path), _) => internal::read_shapes(path)?.into_iter().map(Source::of).collect(),
+            (Some(path), _) => read_shapes(path)?.into_iter().map(Source::of).collect(),
             (_, Some(model)) => model_sources(model)?,
             _ if ks.is_empty() => LAYER_SHAPES.map(Source::bare).into(),
             _ if ns.is_empty() => return Err(Failure::input("a linear layer needs --n beside --k")),
@@ -167,7 +168,7 @@ impl Problems {
                             format.to_string()
                         };
                         let options = if traits == Traits::default() { String::new() } else { format!(", {traits}") };
-                        let format = internal::format_for(format, array_type.unwrap_or(wide_type(dtype)));
+                        let format = planning::format_for(format, array_type.unwrap_or(wide_type(dtype)));
                         let signature = Signature { sizes: [0, listed.n, listed.k], dtype, out_dtype, format, traits };
                         found.push((signature, format!("{dtype} × {name} → {out_dtype}{options}")));
                     }

@@ -3,7 +3,8 @@
 use std::sync::atomic::{AtomicUsize, Ordering};
 use std::thread;
 
-use skinnygemm::{Device, Plan, Result, internal};
+use skinnygemm::internal::planning;
+use skinnygemm::{Device, Plan, Result};
 
 /// The results, in order. An error stops the items that have not begun.
 pub fn map<T: Sync, R: Send>(items: &[T], work: impl Fn(&T) -> Result<R> + Sync) -> Result<Vec<R>> {
@@ -28,6 +29,6 @@ pub fn map<T: Sync, R: Send>(items: &[T], work: impl Fn(&T) -> Result<R> + Sync)
 /// Compiles the plans side by side. One that fails does so again when it is run, which is where that is reported.
 pub fn preload(plans: &[Plan], device: Device) {
     if device != Device::Cpu {
-        let _ = map(plans, |plan| Ok(internal::preload(plan, device).is_ok()));
+        let _ = map(plans, |plan| Ok(planning::preload(plan, device).is_ok()));
     }
 }

@@ -5,7 +5,7 @@
 use std::f64::consts::{PI, SQRT_2};
 use std::fmt;
 
-use skinnygemm::internal::{self, Codes};
+use skinnygemm::internal::unpacked::{self, Codes};
 use skinnygemm::{Activation, DType, Precision, Weight};
 
 use crate::coding::Coding;
@@ -51,7 +51,7 @@ pub enum Values {
 impl Values {
     /// Reads a packed weight back.
     pub fn of(weight: &Weight) -> skinnygemm::Result<Self> {
-        internal::unpack(weight)?
+        unpacked::unpack(weight)?
             .map_or_else(|| weight.dequantize().map(Values::Dense), |codes| Ok(Values::Coded(codes.into())))
     }
 

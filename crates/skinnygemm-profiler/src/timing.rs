@@ -2,7 +2,7 @@
 
 use std::time::{Duration, Instant};
 
-use skinnygemm::internal::{self, Reading};
+use skinnygemm::internal::timing::{self, Reading};
 use skinnygemm::{Device, Result, Stream, Tensor, View, Weight, WeightRef};
 
 /// Calls of one graph, or of one CPU sample.
@@ -33,7 +33,7 @@ pub enum Operand {
 impl Operand {
     fn copy_to(&self, device: Device) -> Result<Self> {
         match self {
-            Operand::Packed(weight) => internal::duplicate(weight, device).map(Operand::Packed),
+            Operand::Packed(weight) => timing::duplicate(weight, device).map(Operand::Packed),
             Operand::Plain(it) => {
                 Tensor::from_bytes(&it.to_bytes()?, it.dtype(), it.shape(), device).map(Operand::Plain)
             }
@@ -43,7 +43,7 @@ impl Operand {
     /// A tensor, or the bytes of a weight.
     pub fn view(&self) -> View<'_> {
         match self {
-            Operand::Packed(weight) => internal::bytes_of(weight),
+            Operand::Packed(weight) => timing::bytes_of(weight),
             Operand::Plain(tensor) => tensor.view(),
         }
     }
@@ -130,13 +130,13 @@ impl Rotation {
     fn in_graph(&self, effort: Effort, work: Work<'_>) -> Result<f64> {
         let calls = LEAST_CALLS.next_multiple_of(self.copies.len());
         let mut queue = || self.copies.iter().cycle().take(calls).try_for_each(|copy| work(copy, &self.stream));
-        Ok(median(internal::time_graph(&self.stream, effort.0, &mut queue)?) / calls as f64 * 1e6)
+        Ok(median(timing::time_graph(&self.stream, effort.0, &mut queue)?) / calls as f64 * 1e6)
     }
 
     fn on_gpu(&self, effort: Effort, work: Work<'_>) -> Result<Times> {
         let first = self.first();
         let separate = |stream: &Stream| {
-            internal::read_only(&first.view(), SEPARATOR_BYTES.min(first.bytes()), Reading::Plain, stream)
+            timing::read_only(&first.view(), SEPARATOR_BYTES.min(first.bytes()), Reading::Plain, stream)
         };
         let chained = self.in_graph(effort, work)?;
         let both = self.in_graph(effort, &mut |copy, stream| work(copy, stream).and_then(|()| separate(stream)))?;
@@ -165,7 +165,7 @@ impl Rotation {
     /// Also gives the microseconds that it takes only to read the first `bytes` of the operand.
     pub fn time_beside_floor(&mut self, bytes: usize, work: Work<'_>) -> Result<(Times, f64)> {
         let floor =
-            |reading| move |copy: &Operand, stream: &Stream| internal::read_only(&copy.view(), bytes, reading, stream);
+            |reading| move |copy: &Operand, stream: &Stream| timing::read_only(&copy.view(), bytes, reading, stream);
         let [mut plain, mut overlapped] = [Reading::Plain, Reading::Overlapped].map(floor);
         let [times, plain, overlapped] = self.time(Effort::FULL, [work, &mut plain, &mut overlapped])?;
         Ok((times, plain.chained.min(overlapped.chained)))

@@ -2,7 +2,7 @@
 
 use std::ops::RangeInclusive;
 
-use skinnygemm::internal::Signature;
+use skinnygemm::internal::planning::Signature;
 use skinnygemm::{ErrorKind, Result, Stream};
 
 use crate::bench::{Batch, Layer};

@@ -5,7 +5,7 @@
 use std::fs;
 
 use skinnygemm::DType::{self, *};
-use skinnygemm::internal::{Planner, Signature};
+use skinnygemm::internal::planning::{Planner, Signature};
 use skinnygemm::{Convert, Device, Element, Plan, Reduce, Result, Target, Tensor};
 use skinnygemm_profiler::conformance::matrix::INPUTS;
 

@@ -7,7 +7,8 @@ use pyo3::intern;
 use pyo3::prelude::*;
 use pyo3::sync::PyOnceLock;
 use pyo3::types::{PySlice, PyString, PyTuple};
-use skinnygemm::{Convert, DType, Device, ErrorKind, View, ViewMut, internal};
+use skinnygemm::internal::memory::ask_for_huge_pages;
+use skinnygemm::{Convert, DType, Device, ErrorKind, View, ViewMut};
 use smallvec::{SmallVec, smallvec};
 
 use crate::errors::{Argument, OrRaise};
@@ -211,7 +212,7 @@ impl<'py> Array<'py> {
             }
             (object, _) => Self::new(argument, &object)?.standing_for(dtype),
         };
-        internal::ask_for_huge_pages(&made.view);
+        ask_for_huge_pages(&made.view);
         Ok(made)
     }
 }

@@ -2,7 +2,7 @@
 
 use pyo3::prelude::*;
 use pyo3::types::{PyFloat, PyInt};
-use skinnygemm::internal::With;
+use skinnygemm::internal::bindings::With;
 use skinnygemm::{Convert, DType, DynamicQuantize, Scale, View};
 
 use crate::array::{self, Array};

@@ -23,7 +23,9 @@ use std::ffi::OsString;
 use std::path::PathBuf;
 
 use pyo3::prelude::*;
-use skinnygemm::{Device, internal};
+use skinnygemm::Device;
+use skinnygemm::internal::bindings;
+use skinnygemm::internal::timing;
 
 use crate::errors::{Argument, OrRaise};
 use crate::weight::PyWeight;
@@ -62,7 +64,7 @@ fn command(py: Python<'_>, arguments: Vec<OsString>) -> u8 {
 #[pyfunction]
 fn duplicate(py: Python<'_>, weight: &PyWeight) -> PyResult<PyWeight> {
     let weight = weight.checked(py)?;
-    internal::duplicate(weight, weight.device()).map(PyWeight::from).or_raise(py)
+    timing::duplicate(weight, weight.device()).map(PyWeight::from).or_raise(py)
 }
 
 /// For the benchmarks: only reads the first bytes of a weight, on PyTorch's current stream.
@@ -70,14 +72,14 @@ fn duplicate(py: Python<'_>, weight: &PyWeight) -> PyResult<PyWeight> {
 fn read_only(py: Python<'_>, weight: &PyWeight, nbytes: usize, overlapped: bool) -> PyResult<()> {
     let weight = weight.checked(py)?;
     let stream = torch::current_stream(py, weight.device())?;
-    let reading = if overlapped { internal::Reading::Overlapped } else { internal::Reading::Plain };
-    internal::read_only(&internal::bytes_of(weight), nbytes, reading, &stream).or_raise(py)
+    let reading = if overlapped { timing::Reading::Overlapped } else { timing::Reading::Plain };
+    timing::read_only(&timing::bytes_of(weight), nbytes, reading, &stream).or_raise(py)
 }
 
 #[pymodule]
 fn _core(module: &Bound<'_, PyModule>) -> PyResult<()> {
     let path = module.py().import("sys")?.getattr("path")?;
-    internal::set_site_folders(
+    bindings::set_site_folders(
         path.try_iter()?
             .filter_map(|entry| entry.ok()?.extract::<PathBuf>().ok())
             .filter(|it| it.is_absolute())

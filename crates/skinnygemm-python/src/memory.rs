@@ -23,7 +23,7 @@ impl Lender {
     }
 
     fn of(weight: &Weight) -> Option<&Self> {
-        internal::owner_of(weight)?.downcast_ref()
+        internal::memory::owner_of(weight)?.downcast_ref()
     }
 }
 
@@ -70,5 +70,6 @@ pub fn pack_into(weight: &Weight, memory: &Bound<'_, PyAny>) -> PyResult<Weight>
 /// For a new array on the CPU that a weight is about to fill. Kernels read huge pages faster.
 #[pyfunction]
 pub fn ask_for_huge_pages(memory: &Bound<'_, PyAny>) -> PyResult<()> {
-    Array::new(Argument("ask_for_huge_pages", "memory"), memory).map(|it| internal::ask_for_huge_pages(&it.view()))
+    Array::new(Argument("ask_for_huge_pages", "memory"), memory)
+        .map(|it| internal::memory::ask_for_huge_pages(&it.view()))
 }

@@ -4,7 +4,7 @@ use std::ffi::CString;
 use std::sync::Mutex;
 
 use pyo3::prelude::*;
-use skinnygemm::internal::Observer;
+use skinnygemm::internal::bindings::Observer;
 
 use crate::torch::Torch;
 

@@ -2,7 +2,8 @@
 
 use pyo3::intern;
 use pyo3::prelude::*;
-use skinnygemm::{View, Weight, WeightRef, internal};
+use skinnygemm::internal::memory::{adjoined, followed_by};
+use skinnygemm::{View, Weight, WeightRef};
 
 use crate::array::Array;
 use crate::errors::Argument;
@@ -66,11 +67,11 @@ impl<'py> Operand<'py> {
 /// The operands as one `Weight`, if all are packed and lie one below the other.
 pub fn adjoined_weights<'a>(operands: &'a [Operand<'_>]) -> Option<Weight> {
     let packed = |it: &'a Operand<'_>| if let Values::Packed(weight) = &it.values { Some(weight) } else { None };
-    internal::adjoined(&operands.iter().map(packed).collect::<Option<Vec<_>>>()?)
+    adjoined(&operands.iter().map(packed).collect::<Option<Vec<_>>>()?)
 }
 
 /// The arrays as one, if each goes on where the one before ends along the first axis.
 pub fn adjoined_arrays<'a, 'py: 'a>(mut arrays: impl Iterator<Item = Option<&'a Array<'py>>>) -> Option<View<'a>> {
     let first = arrays.next()??.view();
-    arrays.try_fold(first, |joined, next| internal::followed_by(&joined, &next?.view()))
+    arrays.try_fold(first, |joined, next| followed_by(&joined, &next?.view()))
 }

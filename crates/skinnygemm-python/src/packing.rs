@@ -1,7 +1,8 @@
 //! The `Packing` class, with which PyTorch keeps the bytes of a weight in a tensor of its own.
 
 use pyo3::prelude::*;
-use skinnygemm::internal::{self, Packing};
+use skinnygemm::internal;
+use skinnygemm::internal::memory::Packing;
 
 use crate::array::{self, Array};
 use crate::errors::{Argument, OrRaise};
@@ -16,7 +17,7 @@ pub fn copy_into(weight: &PyWeight, memory: &Bound<'_, PyAny>) -> PyResult<()> {
     let (weight, array) = (weight.checked(py)?, idle(named, memory)?);
     let view = array.view_mut(named)?;
     // SAFETY: the memory is idle.
-    py.detach(|| unsafe { internal::copy_into(weight, &view) }).map(drop).or_raise(py)
+    py.detach(|| unsafe { internal::memory::copy_into(weight, &view) }).map(drop).or_raise(py)
 }
 
 /// What the bytes of a packed weight mean. ``str`` gives a text that parses back.

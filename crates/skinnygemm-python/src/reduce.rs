@@ -2,7 +2,7 @@
 
 use pyo3::prelude::*;
 use skinnygemm::Reduce;
-use skinnygemm::internal::With;
+use skinnygemm::internal::bindings::With;
 
 use crate::call::{Call, finish};
 use crate::errors::{Argument, Optional};

@@ -51,7 +51,7 @@ impl Torch {
             let find =
                 |path: &[&str]| path.iter().try_fold(module.clone(), |at, name| at.getattr(*name)).map(Bound::unbind);
             if let Ok(library) = find(&["_C", "__file__"]).and_then(|path| path.extract::<std::path::PathBuf>(py)) {
-                skinnygemm::internal::adopt_openmp(&library);
+                skinnygemm::internal::bindings::adopt_openmp(&library);
             }
             Ok(Torch {
                 tensor: find(&["Tensor"])?,
@@ -140,7 +140,7 @@ impl Torch {
         // SAFETY: the view is returned only if it lies in the tensor's storage, and the caller keeps the tensor.
         let view = unsafe { View::from_raw(address, dtype, device, &shape, &strides) }.ok();
         let is_there = |view: &View<'_>| {
-            let span = skinnygemm::internal::span(view);
+            let span = skinnygemm::internal::memory::span(view);
             span.is_empty() || Self::has_memory(tensor, span).unwrap_or(false)
         };
         view.filter(is_there).ok_or_else(|| {

@@ -4,7 +4,9 @@ use numpy::prelude::*;
 use numpy::{PyArray1, PyArray2};
 use pyo3::prelude::*;
 use pyo3::types::{PyBytes, PyString, PyTuple};
-use skinnygemm::internal::{self, Packing, Placement, With};
+use skinnygemm::internal::bindings::With;
+use skinnygemm::internal::memory::{Packing, packing_of};
+use skinnygemm::source::{self, Placement};
 use skinnygemm::{Device, ErrorKind, FromCodes, Weight};
 
 use crate::array::Array;
@@ -33,7 +35,7 @@ impl PyWeight {
 
     /// What its bytes mean, which is known without reading them.
     pub fn packing(&self) -> Packing {
-        internal::packing_of(&self.0)
+        packing_of(&self.0)
     }
 }
 
@@ -59,7 +61,7 @@ pub fn placement(argument: Argument, value: &Bound<'_, PyAny>) -> PyResult<Place
 pub fn quantize_for(array: &Bound<'_, PyAny>, format: &PyFormat, place: &Staged) -> PyResult<PyWeight> {
     let (py, array) = (array.py(), Array::new(Argument("quantize", "array"), array)?);
     let view = array.view();
-    py.detach(|| internal::quantize_for(&view, format.0, place.0)).map(PyWeight).or_raise(py)
+    py.detach(|| source::quantize(&view, format.0, place.0)).map(PyWeight).or_raise(py)
 }
 
 /// Round a float ``[N, K]`` array to ``format``, such as "int4-g128", on the array's device.
@@ -184,7 +186,7 @@ impl PyWeight {
     fn to(&self, device: &Bound<'_, PyAny>) -> PyResult<Self> {
         let (py, place) = (device.py(), placement(Argument("to", "device"), device)?);
         let weight = self.checked(py)?;
-        py.detach(|| internal::placed(weight, place)).map(Self).or_raise(py)
+        py.detach(|| source::to_place(weight, place)).map(Self).or_raise(py)
     }
 
     /// The bytes that ``pack_into`` needs on ``device``.
@@ -262,7 +264,7 @@ impl PyWeight {
         let array = array.ok().and_then(|it| it.cast::<PyArray1<u8>>().ok()?.try_readonly().ok()).ok_or_else(wrong)?;
         let bytes = array.as_slice().map_err(|_| wrong())?;
         py.detach(|| {
-            internal::from_bytes_for(bytes, place)
+            source::from_bytes(bytes, place)
                 .map_err(|it| skinnygemm::Error::new(it.kind(), format!("from_bytes: {it}")))
         })
         .map(Self)

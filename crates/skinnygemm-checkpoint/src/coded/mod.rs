@@ -4,8 +4,7 @@ mod part;
 
 use std::sync::Arc;
 
-use skinnygemm::internal::Placement;
-use skinnygemm::internal::{self, Codes, Outline};
+use skinnygemm::source::{self, Outline, Placement, Rows};
 use skinnygemm::{DType, Element, Scaling, Weight};
 
 use crate::error::{Result, require};
@@ -188,7 +187,7 @@ impl Source for Coded {
 
     fn describe(&self) -> Result<Description> {
         let (zeros, warning) = self.zero_points()?;
-        Ok(Description { format: self.outline(zeros.as_ref())?.format, warning })
+        Ok(Description { format: self.outline(zeros.as_ref())?.format(), warning })
     }
 
     fn pack(&self, place: Placement) -> Result<Weight> {
@@ -197,21 +196,22 @@ impl Source for Coded {
         }
         let (zeros, global) = (self.zero_points()?.0, self.global_scale()?);
         let outline = self.outline(zeros.as_ref())?;
-        let dtype = outline.format.scale_type().expect("the format names it");
-        let fill = |first_row: usize, to: &mut Codes| {
-            self.packing.read(self.codes.bytes(), self.element.bits(), self.shape, first_row, &mut to.codes);
-            self.spread(first_row, &mut to.scales, |start, to| {
-                internal::read_floats(&self.scales.bytes()[start * dtype.size()..], dtype, to);
+        let dtype = outline.format().scale_type().expect("the format names it");
+        let fill = |to: Rows<'_>| {
+            let first_row = to.rows.start;
+            self.packing.read(self.codes.bytes(), self.element.bits(), self.shape, first_row, to.codes);
+            self.spread(first_row, to.scales, |start, to| {
+                source::read_floats(&self.scales.bytes()[start * dtype.size()..], dtype, to);
             });
             match &zeros {
-                Some(ZeroPoints::Whole(zeros, _)) => self.spread(first_row, &mut to.zeros, copier(zeros)),
-                Some(ZeroPoints::Real(zeros, _)) => self.spread(first_row, &mut to.offsets, copier(zeros)),
+                Some(ZeroPoints::Whole(zeros, _)) => self.spread(first_row, to.zeros, copier(zeros)),
+                Some(ZeroPoints::Real(zeros, _)) => self.spread(first_row, to.offsets, copier(zeros)),
                 None => {}
             }
             to.globals.fill(global);
             Ok(())
         };
-        internal::assemble(&outline, place, fill).map_err(|cause| self.codes.blame(cause))
+        source::assemble(&outline, place, fill).map_err(|cause| self.codes.blame(cause))
     }
 
     fn around(&self, wanted: &Window) -> Result<Option<Part>> {

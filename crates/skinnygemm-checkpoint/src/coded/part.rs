@@ -18,7 +18,7 @@ impl Coded {
     /// The whole words and groups around `wanted`, and where those lie.
     pub(super) fn part(&self, wanted: &Window) -> Result<(Self, Window)> {
         let index = self.group_index.as_ref();
-        let index = if self.outline(None)?.format.is_act_order() { index } else { None };
+        let index = if self.outline(None)?.format().is_act_order() { index } else { None };
         let units = [0, 1].map(|i| {
             let (size, word) = (self.sharing.0[i], WHOLE_WORDS[i]);
             let is_free = size >= self.shape[i] || (i == 1 && index.is_some());

@@ -7,8 +7,7 @@ use std::collections::BTreeMap;
 use std::path::Path;
 use std::sync::Arc;
 
-use skinnygemm::internal::Placement;
-use skinnygemm::internal::{self, Codes, Outline};
+use skinnygemm::source::{self, Outline, Placement, Rows};
 use skinnygemm::{DType, Weight};
 
 use self::blocks::{Block, Quantized};
@@ -32,14 +31,12 @@ fn shares<T>(mut values: &mut [T], count: usize) -> impl Iterator<Item = &mut [T
 }
 
 impl Blocks {
-    fn fill(&self, first_row: usize, to: &mut Codes) {
+    fn fill(&self, k: usize, to: Rows<'_>) {
         let Quantized { values, bytes, read, .. } = *self.kind;
-        let (from, count) = (&self.tensor.bytes()[first_row * to.k / values * bytes..], to.codes.len() / values);
-        // The types with offsets have unsigned codes.
-        if to.format.is_asymmetric() {
-            to.zeros.fill(0);
-        }
-        let floats = [&mut to.scales, &mut to.offsets, &mut to.super_scales, &mut to.super_offsets];
+        let (from, count) = (&self.tensor.bytes()[to.rows.start * k / values * bytes..], to.codes.len() / values);
+        // The types with offsets have unsigned codes, so their zero points are all 0. The others have none.
+        to.zeros.fill(0);
+        let floats = [to.scales, to.offsets, to.super_scales, to.super_offsets];
         let mut floats = floats.map(|values| shares(values, count));
         for (from, codes) in from.chunks_exact(bytes).zip(to.codes.chunks_exact_mut(values)) {
             let [scales, offsets, super_scale, super_offset] =
@@ -60,11 +57,11 @@ impl Source for Blocks {
 
     fn pack(&self, place: Placement) -> Result<Weight> {
         let (format, [n, k]) = (self.describe()?.format, self.tensor.sizes()?);
-        let fill = |first_row, to: &mut Codes| {
-            self.fill(first_row, to);
+        let fill = |to: Rows<'_>| {
+            self.fill(k, to);
             Ok(())
         };
-        let weight = Outline::new(format, n, k).and_then(|outline| internal::assemble(&outline, place, fill));
+        let weight = Outline::new(format, n, k).and_then(|outline| source::assemble(&outline, place, fill));
         weight.map_err(|cause| self.tensor.blame(cause))
     }
 

@@ -1,6 +1,6 @@
 //! The weights in the `state_dict` of a model that has been patched.
 
-use skinnygemm::internal::{self, Placement};
+use skinnygemm::source::{self, Outline, Placement};
 use skinnygemm::{DType, Weight};
 
 use super::parts::Parts;
@@ -21,9 +21,9 @@ pub(super) fn is_placeholder(tensor: &Tensor, codes: &Tensor) -> bool {
 }
 
 impl Saved {
-    fn outline(&self) -> Result<internal::Outline> {
+    fn outline(&self) -> Result<Outline> {
         self.0.dtype(&[DType::U8])?;
-        Ok(internal::read_header(self.0.bytes()).map_err(|cause| self.0.blame(cause))?.0)
+        source::outline_of_bytes(self.0.bytes()).map_err(|cause| self.0.blame(cause))
     }
 }
 
@@ -33,16 +33,16 @@ impl Source for Saved {
     }
 
     fn describe(&self) -> Result<Description> {
-        Ok(Description { format: self.outline()?.format, warning: None })
+        Ok(Description { format: self.outline()?.format(), warning: None })
     }
 
     fn pack(&self, place: Placement) -> Result<Weight> {
-        internal::from_bytes_for(self.0.bytes(), place).map_err(|cause| self.0.blame(cause))
+        source::from_bytes(self.0.bytes(), place).map_err(|cause| self.0.blame(cause))
     }
 }
 
 pub(super) fn layer(parts: &Parts<'_>, _: &Settings) -> Result<Layer> {
     let saved = Saved(parts.main.clone());
     let outline = saved.outline()?;
-    Ok(Layer::new(&parts.name, [outline.n, outline.k], saved))
+    Ok(Layer::new(&parts.name, outline.shape(), saved))
 }

@@ -5,7 +5,7 @@ mod text;
 use std::path::PathBuf;
 
 use clap::Args;
-use skinnygemm::internal::Planner;
+use skinnygemm::internal::planning::Planner;
 use skinnygemm::{DType, Device};
 use skinnygemm_profiler::bench::{Elements, Row, Total};
 use skinnygemm_profiler::choice::Choice;

@@ -1,6 +1,6 @@
 //! The operands of a linear call other than its weight, and the check of its result.
 
-use skinnygemm::internal::Signature;
+use skinnygemm::internal::planning::Signature;
 use skinnygemm::{Activation, DType, Device, Linear, Plan, Precision, Result, Stream, Tensor};
 
 use crate::conformance::{Arrangement, Guarded};

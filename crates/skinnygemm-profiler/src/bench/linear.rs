@@ -1,6 +1,6 @@
 //! Times a linear layer.
 
-use skinnygemm::internal::Signature;
+use skinnygemm::internal::planning::Signature;
 use skinnygemm::{DType, Device, Format, Result, Stream, Weight};
 
 use super::{Batch, Row, Subject};

@@ -1,7 +1,8 @@
 //! The codes of a case's weight, and their way through the public constructor.
 
 use fastrand::Rng;
-use skinnygemm::internal::{self, Codes};
+use skinnygemm::internal::planning;
+use skinnygemm::internal::unpacked::Codes;
 use skinnygemm::{DType, Device, Result, Scaling, View, Weight};
 
 use super::case::{Case, Fill, small_integer, start_then_ones};
@@ -10,7 +11,7 @@ use crate::coding::Coding;
 use crate::data::{self, narrow, normal};
 
 pub(super) fn random_codes(case: &Case, rng: &mut Rng) -> Codes {
-    let (n, k, format) = (case.n, case.k, internal::format_for(case.format, case.dtype));
+    let (n, k, format) = (case.n, case.k, planning::format_for(case.format, case.dtype));
     let coding = Coding::of(format.element());
     let (most, scale_type) = (255u8 >> (8 - format.element().bits()), format.scale_type().expect("it is settled"));
     let middle = coding.middle();

@@ -6,7 +6,7 @@ use std::io::Read;
 use std::path::Path;
 
 use serde::Deserialize;
-use skinnygemm::internal::{self, Line};
+use skinnygemm::internal::tables::{self, Line};
 use skinnygemm::{Error, ErrorKind, Result};
 
 use crate::bench::{Row, Subject};
@@ -45,7 +45,7 @@ pub struct Earlier {
 
 fn read_csv(path: &Path) -> Result<SavedReport> {
     let mut name = None;
-    let rows = internal::read_sheet(path, &["m", "n", "k", "dtype", "out_dtype", "kernel", "us"], |line| {
+    let rows = tables::read_sheet(path, &["m", "n", "k", "dtype", "out_dtype", "kernel", "us"], |line| {
         let text = |column| Ok::<_, Error>(line.text(column)?.map(str::to_lowercase));
         let required = |column| line.required(column, Line::text).map(str::to_lowercase);
         name = line.text("device")?.map(String::from);
@@ -78,7 +78,7 @@ impl Earlier {
         if bytes.len() as u64 > MOST_BYTES {
             return Err(bad(&format!("it is over the limit of {} MiB", MOST_BYTES >> 20)));
         }
-        let text = internal::decode_text(&bytes);
+        let text = tables::decode_text(&bytes);
         let SavedReport { name, rows } = match text.trim_start().starts_with('{') {
             true => serde_json::from_str(&text).map_err(|cause| bad(&format!("it is no result of bench: {cause}")))?,
             false => read_csv(path)?,

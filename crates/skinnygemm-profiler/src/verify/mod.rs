@@ -3,7 +3,7 @@
 mod sweep;
 mod words;
 
-use skinnygemm::internal::{self, Signature};
+use skinnygemm::internal::planning::{self, Signature};
 use skinnygemm::{Convert, DType, Device, Format, Plan, Result, Tensor};
 pub use sweep::Sweep;
 pub use words::{Data, Layout, Op, Options};
@@ -45,7 +45,7 @@ pub enum Problem {
 
 /// Deviations of x and the weight at opposite ends of their ranges, so that the products stay within f32.
 fn fill(data: Data, dtype: DType, format: Format) -> Fill {
-    let weight_type = format.dense_type().or(internal::format_for(format, dtype).scale_type());
+    let weight_type = format.dense_type().or(planning::format_for(format, dtype).scale_type());
     let is_wide = weight_type.is_some_and(|it| [DType::F32, DType::BF16, DType::E8M0].contains(&it));
     let (is_half, is_byte) = (dtype == DType::F16, dtype.size() == 1);
     let (x, weight) = match data {
@@ -136,7 +136,7 @@ impl Problem {
         let (types, one_value) = ([DType::F32; 2], || Tensor::zeros(DType::F32, &[1, 1], device));
         match self {
             Problem::Linear { .. } => {
-                internal::Planner::new(device.target()?).explain(&Signature::new([1; 3], types, "f32".parse()?))
+                planning::Planner::new(device.target()?).explain(&Signature::new([1; 3], types, "f32".parse()?))
             }
             Problem::Reduce { .. } => Kind::Sum.of(one_value()?.view()).explain(None),
             Problem::Cast { .. } | Problem::Quantize => Convert::cast(&one_value()?, DType::F32).explain(None),

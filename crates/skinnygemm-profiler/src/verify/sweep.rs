@@ -1,7 +1,7 @@
 //! From lists of values to problems. Lists that are given are crossed. Each of the others has defaults that take turns.
 
 use fastrand::Rng;
-use skinnygemm::internal::Signature;
+use skinnygemm::internal::planning::Signature;
 use skinnygemm::{DType, Error, ErrorKind, Format, Result};
 
 use super::{Data, Layout, Op, Options, Problem};

@@ -4,7 +4,7 @@ use std::fmt::{self, Display};
 use std::str::FromStr;
 
 use fastrand::Rng;
-use skinnygemm::internal::Traits;
+use skinnygemm::internal::planning::Traits;
 use skinnygemm::{Activation, DType, Error, ErrorKind, Format, Result};
 
 use crate::conformance::Arrangement;

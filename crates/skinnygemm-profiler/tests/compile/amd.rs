@@ -5,7 +5,7 @@ use std::path::{Path, PathBuf};
 use std::process::Command;
 
 use libtest_mimic::Failed;
-use skinnygemm::internal::{self, Source};
+use skinnygemm::internal::code::{self, Source};
 use skinnygemm::{ErrorKind, Target};
 
 const KERNELS: &str = concat!(env!("CARGO_MANIFEST_DIR"), "/../skinnygemm/kernels");
@@ -26,11 +26,11 @@ fn output(tool: &str, arguments: impl FnOnce(&mut Command) -> &mut Command) -> R
 
 /// With hipRTC, or with clang for a target that is newer than it.
 fn build(source: &Source, target: Target, file: &Path) -> Result<(), Failed> {
-    match internal::compile(source, target) {
+    match code::compile(source, target) {
         Ok(compiled) if compiled.log.is_empty() => Ok(fs::write(file, compiled.binary)?),
         Ok(compiled) => Err(compiled.log.into()),
         Err(error) if error.kind() == ErrorKind::Unavailable && error.to_string().contains("cannot compile for") => {
-            let (stub, options) = (file.with_extension("hip"), internal::compiler_options(target)?);
+            let (stub, options) = (file.with_extension("hip"), code::compiler_options(target)?);
             fs::write(&stub, source.text())?;
             let bare =
                 ["--offload-device-only", "--no-gpu-bundle-output", "-nogpuinc", "-nogpulib", "-c", "-I", KERNELS];

@@ -3,7 +3,8 @@
 use std::collections::HashSet;
 
 use skinnygemm::DType::{self, *};
-use skinnygemm::internal::{self, Planner, Signature, Source};
+use skinnygemm::internal::code::{self, Source};
+use skinnygemm::internal::planning::{Planner, Signature};
 use skinnygemm::{Activation, Convert, Device, DynamicQuantize, Linear, Plan, Reduce, Target, Tensor, View, Weight};
 use skinnygemm_profiler::bench::LAYER_SHAPES;
 
@@ -51,7 +52,7 @@ pub fn chosen(target: Target, (dtype, format, borrowed): (DType, &str, bool)) ->
             let mut signature = Signature::new([m, n, k], [dtype, out_dtype], format.parse().unwrap());
             signature.traits.borrowed = borrowed;
             let plan = Planner { kernel, ..Planner::new(target) }.explain(&signature).unwrap();
-            sources.extend(internal::sources(&plan).iter().cloned());
+            sources.extend(code::sources(&plan).iter().cloned());
         }
     }
     sources
@@ -96,5 +97,5 @@ pub fn others(target: Target) -> skinnygemm::Result<HashSet<Source>> {
     }
     let tiny = Weight::quantize(View::new(&[1e-30f32; 256], &[16, 16])?, "nvfp4".parse()?)?;
     plans.push(Linear::input(&tensor(BF16, &[4, 16])?).weight(&tiny).explain(target)?);
-    Ok(plans.iter().flat_map(internal::sources).cloned().collect())
+    Ok(plans.iter().flat_map(code::sources).cloned().collect())
 }

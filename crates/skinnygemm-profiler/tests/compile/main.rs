@@ -21,7 +21,7 @@ use std::process::Command;
 use chosen::{KINDS, chosen, others};
 use libtest_mimic::{Arguments, Failed, Trial};
 use sample::Set;
-use skinnygemm::internal::{self, Source};
+use skinnygemm::internal::code::{self, Source};
 use skinnygemm::{ErrorKind, Target};
 
 const NVIDIA_TARGETS: [&str; 4] = ["sm_80", "sm_89", "sm_90a", "sm_120"];
@@ -35,7 +35,7 @@ const OLD_NVRTC_TARGETS: [&str; 2] = ["sm_89", "sm_90a"];
 
 /// Also fails if the assembler had to hold back a `wgmma`.
 fn compiles_cleanly(source: &Source, target: Target) -> Result<(), Failed> {
-    let compiled = internal::compile(source, target)?;
+    let compiled = code::compile(source, target)?;
     let clean = compiled.log.contains(" 0 bytes stack frame, 0 bytes spill stores, 0 bytes spill loads")
         && ["warning", "wgmma", "warpgroup"].iter().all(|complaint| !compiled.log.contains(complaint));
     if clean && compiled.binary.starts_with(b"\x7fELF") { Ok(()) } else { Err(compiled.log.into()) }
@@ -62,7 +62,7 @@ fn check_all(target: Target, sources: &[Source]) -> Result<(), Failed> {
     let check = match target.to_string().starts_with("gfx") {
         true => amd::compiles_cleanly,
         false if env::var_os(WORKER).is_some() => {
-            |source: &Source, target| Ok(internal::compile(source, target).map(drop)?)
+            |source: &Source, target| Ok(code::compile(source, target).map(drop)?)
         }
         false => compiles_cleanly,
     };
@@ -91,7 +91,7 @@ fn work(target: Target) {
 }
 
 fn lacks_nvrtc(target: Target) -> bool {
-    let attempt = || internal::compile(chosen(target, KINDS[7]).iter().next().unwrap(), target);
+    let attempt = || code::compile(chosen(target, KINDS[7]).iter().next().unwrap(), target);
     env::var_os("SKINNYGEMM_CUDA_LIBS").is_none()
         && attempt().is_err_and(|error| error.kind() == ErrorKind::Unavailable)
 }

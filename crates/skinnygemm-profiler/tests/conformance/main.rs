@@ -11,7 +11,7 @@ mod sample;
 
 use libtest_mimic::{Arguments, Trial};
 use sample::Set;
-use skinnygemm::internal::resized;
+use skinnygemm::internal::code::resized;
 use skinnygemm::{DType, Device, Target};
 use skinnygemm_profiler::conformance::{
     self, Arrangement, Case, Coverage, Exam, FED, Failure, catalog, conversions, fusions, matrix, reductions,

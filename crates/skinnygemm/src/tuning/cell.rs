@@ -17,7 +17,8 @@ const GROUP_MARKS: [char; 7] = [',', '.', ' ', '\u{a0}', '\u{202f}', '\'', '_'];
 pub struct Line<'a> {
     pub(super) header: &'a Header,
     pub(super) record: &'a StringRecord,
-    pub(super) number: u64,
+    /// The number of its line in the file.
+    pub number: u64,
 }
 
 /// The digits of a number such as 4.096E+03, unless it may have been rounded to fewer than it needs.
@@ -63,7 +64,7 @@ impl Line<'_> {
     }
 
     /// As `required`, where the file has the column at all.
-    pub(super) fn if_present<'a, T>(
+    pub fn if_present<'a, T>(
         &'a self,
         column: &str,
         get: impl Fn(&'a Self, &str) -> Result<Option<T>>,
@@ -71,7 +72,8 @@ impl Line<'_> {
         self.header.column(column)?.map(|_| self.required(column, get)).transpose()
     }
 
-    pub(super) fn parsed<T: FromStr<Err = Error>>(&self, column: &str) -> Result<Option<T>> {
+    /// A type, a format or another value that the library has a name for.
+    pub fn parsed<T: FromStr<Err = Error>>(&self, column: &str) -> Result<Option<T>> {
         self.value(column, str::parse)
     }
 
@@ -86,7 +88,8 @@ impl Line<'_> {
         self.value(column, |text| parse(text).ok_or_else(|| error!(InvalidArgument, "it must be a number")))
     }
 
-    pub(super) fn flag(&self, column: &str) -> Result<Option<bool>> {
+    /// A truth value, in any of the languages that spreadsheets save one in.
+    pub fn flag(&self, column: &str) -> Result<Option<bool>> {
         self.value(column, |text| match &*text.to_lowercase() {
             text if TRUE.contains(&text) => Ok(true),
             text if FALSE.contains(&text) => Ok(false),
@@ -94,7 +97,8 @@ impl Line<'_> {
         })
     }
 
-    pub(super) fn check_version(&self, newest: usize) -> Result<()> {
+    /// Refuses a row that a later release wrote. One that gives no version has version 1.
+    pub fn check_version(&self, newest: usize) -> Result<()> {
         let version = self.size("version")?.unwrap_or(1);
         ensure!(
             (1..=newest).contains(&version),

@@ -1,9 +1,9 @@
-//! Tuning tables, which override the rule, and the lists of problems that they are made from.
+//! Tuning tables, which override the rule, and the recorded lists of problems that they are made from.
 
 mod append;
 mod cell;
 mod header;
-mod shapes;
+mod record;
 mod sheet;
 mod table;
 
@@ -14,8 +14,8 @@ use std::sync::{Arc, OnceLock};
 
 use arc_swap::ArcSwapOption;
 pub use cell::Line;
-pub(crate) use shapes::record;
-pub use shapes::{Listed, read_shapes};
+pub use record::LIST_VERSION;
+pub(crate) use record::record;
 pub use sheet::{decode_text, read_sheet};
 pub use table::{Entry, Table, Timing};
 

@@ -32,7 +32,7 @@ fn with_wide_vectors<T>(work: impl FnOnce() -> T) -> T {
 }
 
 /// Packs a weight for `place`. `fill` is given each block of rows, with the index of its first, on any thread.
-pub fn assemble(
+pub(crate) fn assemble(
     outline: &Outline,
     place: Placement,
     fill: impl Fn(usize, &mut Codes) -> Result<()> + Sync,

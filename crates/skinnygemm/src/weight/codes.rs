@@ -1,27 +1,24 @@
-//! A quantized weight, unpacked: what every source of weights produces and every layout consumes.
+//! A quantized weight, unpacked: what each block of rows is before it is packed.
 
 use super::format::Format;
 use crate::error::{Result, ensure, error};
 use crate::limits::MOST_SIZE;
 use crate::tensor::filled_vec;
 
-/// What is known of a weight before its values are read.
+/// What is known of a weight before its values are read: its format, its shape, and which group each column is in.
 #[derive(Clone, Debug, PartialEq)]
 pub struct Outline {
-    /// With its scale type.
-    pub format: Format,
-    /// Rows.
-    pub n: usize,
-    /// Columns.
-    pub k: usize,
+    pub(super) format: Format,
+    pub(super) n: usize,
+    pub(super) k: usize,
     /// The scales of a row.
-    pub groups: usize,
-    /// `[k]` with act-order, or empty.
-    pub group_index: Vec<u32>,
+    pub(super) groups: usize,
+    /// The group of each column with act-order, or empty.
+    pub(super) group_index: Vec<u32>,
 }
 
 impl Outline {
-    /// With groups of consecutive columns.
+    /// An `[n, k]` weight whose groups are consecutive columns. It is act-order only once it is [`indexed`](Self::indexed).
     pub fn new(format: Format, n: usize, k: usize) -> Result<Self> {
         ensure!(
             n.max(k) <= MOST_SIZE,
@@ -37,9 +34,11 @@ impl Outline {
         })
     }
 
-    /// With an index into `groups` groups, unless that says nothing new.
+    /// Gives each row `groups` scales, and each column the one that `group_index` names. The format becomes act-order,
+    /// unless the index is that of consecutive groups.
     pub fn indexed(self, groups: usize, group_index: Vec<u32>) -> Result<Self> {
-        assert_eq!(group_index.len(), self.k);
+        let (len, k) = (group_index.len(), self.k);
+        ensure!(len == k, InvalidArgument, "group_index has shape [{len}]; it must be [{k}]");
         if let Some((column, group)) = group_index.iter().enumerate().find(|(_, group)| **group as usize >= groups) {
             return Err(error!(
                 InvalidArgument,
@@ -52,6 +51,16 @@ impl Outline {
         }
         let format = Format { act_order: true, ..self.format };
         format.check().map(|()| Self { format, groups, group_index, ..self })
+    }
+
+    /// The format of the weight.
+    pub fn format(&self) -> Format {
+        self.format
+    }
+
+    /// `[N, K]`.
+    pub fn shape(&self) -> [usize; 2] {
+        [self.n, self.k]
     }
 
     /// Room for `n` of its rows.

@@ -12,7 +12,7 @@ use crate::tensor::{Buffer, Device, View, ViewMut};
 /// Kernels read a weight in vectors of this many bytes.
 const ALIGNMENT: usize = 16;
 
-/// Where a new weight goes, and whose kernels it is packed for.
+/// Where a new weight goes, and whose kernels it is packed for. A [`Device`] converts to one that is both.
 #[derive(Clone, Copy, Debug)]
 pub struct Placement {
     pub(super) home: Device,
@@ -20,7 +20,7 @@ pub struct Placement {
 }
 
 impl Placement {
-    /// On the host, but packed for `device`: a copy of its bytes can run there.
+    /// On the host, but packed for `device`, so that moving it there only copies bytes. Until then it cannot be called.
     pub fn staged_for(device: Device) -> Self {
         Self { home: Device::Cpu, reader: device }
     }

@@ -24,7 +24,7 @@ use std::fmt;
 use std::sync::Arc;
 
 pub(crate) use act_order::NO_COLUMN;
-pub use blocks::assemble;
+pub(crate) use blocks::assemble;
 pub use codes::{Codes, Outline};
 pub use element::Element;
 pub use format::{Format, Scaling};
@@ -34,7 +34,7 @@ pub(crate) use magnitudes::Magnitudes;
 pub use memory::Placement;
 pub use packing::Packing;
 pub use plain::{read_codes, read_floats};
-pub use saved::read_header;
+pub(crate) use saved::read_header;
 
 use self::blocks::Unpacker;
 use self::layout::Order;

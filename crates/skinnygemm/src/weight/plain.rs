@@ -39,7 +39,10 @@ fn read_octets<const BITS: usize>(from: &[u8], to: &mut [u8]) {
     rest.copy_from_slice(&widen(padded)[..rest.len()]);
 }
 
-/// Fills `to` with codes of 2 to 6 or 8 bits. `from` must hold as many.
+/// Fills `to` with codes of 2 to 6 or 8 bits that lie side by side in `from`, with the low bits first.
+///
+/// # Panics
+/// For any other width, or if `from` is too short.
 pub fn read_codes(from: &[u8], bits: usize, to: &mut [u8]) {
     match bits {
         2 => read_octets::<2>(from, to),
@@ -59,7 +62,10 @@ pub(super) fn write_codes(from: &[u8], bits: usize, to: &mut [u8]) {
     }
 }
 
-/// Fills `to` with values of any type. `from` must hold as many.
+/// Fills `to` with the little-endian values of any type that lie side by side in `from`, which needs no alignment.
+///
+/// # Panics
+/// If `from` is too short.
 pub fn read_floats(from: &[u8], dtype: DType, to: &mut [f32]) {
     for (from, to) in from[..to.len() * dtype.size()].chunks(PIECE * dtype.size()).zip(to.chunks_mut(PIECE)) {
         if dtype == DType::F16 {

@@ -58,7 +58,7 @@ fn number(bytes: &mut &[u8]) -> Result<u32> {
 }
 
 /// Checks the header and the size of a saved weight. Also returns its rows.
-pub fn read_header(mut bytes: &[u8]) -> Result<(Outline, &[u8])> {
+pub(crate) fn read_header(mut bytes: &[u8]) -> Result<(Outline, &[u8])> {
     let bytes = &mut bytes;
     ensure!(bytes.split_off(..MAGIC.len()) == Some(MAGIC), InvalidArgument, "the bytes are not a saved weight");
     let version = number(bytes)?;

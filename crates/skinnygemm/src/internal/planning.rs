@@ -1,0 +1,52 @@
+//! What the tools need to plan calls that have no operands.
+
+use crate::error::Result;
+pub use crate::ops::{Signature, Traits};
+use crate::plan::Request;
+use crate::{DType, Device, Format, Plan, Target, api};
+
+/// Where a call without operands is planned, and with which options.
+#[derive(Clone, Copy, Debug)]
+pub struct Planner<'a> {
+    /// What the plan is for.
+    pub target: Target,
+    /// What it is checked against.
+    pub device: Option<Device>,
+    /// The `kernel` option.
+    pub kernel: Option<&'a str>,
+    /// The `strict` option.
+    pub strict: bool,
+}
+
+impl Planner<'_> {
+    /// For a target that need not be present.
+    pub fn new(target: Target) -> Self {
+        Self { target, device: None, kernel: None, strict: false }
+    }
+
+    /// The plan of a call with contiguous operands.
+    pub fn explain(&self, signature: &Signature) -> Result<Plan> {
+        let request = Request { kernel: self.kernel.map(String::from), strict: self.strict };
+        api::explain(&signature.problem()?, self.target, self.device, &request)
+    }
+}
+
+/// The key of a linear call's plan in a tuning table.
+pub fn signature(plan: &Plan) -> Option<Signature> {
+    plan.signature
+}
+
+/// The full format of a weight that is quantized from an array of `dtype`.
+pub fn format_for(format: Format, dtype: DType) -> Format {
+    format.for_activations(dtype)
+}
+
+/// NVIDIA's usable GPUs and then AMD's, or why there is none.
+pub fn gpus_by_maker() -> Vec<Result<Vec<Device>>> {
+    Device::gpus_by_maker().collect()
+}
+
+/// Compiles or loads a plan's device code ahead of its first call.
+pub fn preload(plan: &Plan, device: Device) -> Result<()> {
+    plan.sources.iter().try_for_each(|source| device.gpu_driver()?.load(source).map(drop))
+}
