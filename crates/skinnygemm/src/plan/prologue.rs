@@ -10,7 +10,7 @@ use crate::ops::convert::{ConvertOperands, ConvertProblem};
 use crate::ops::dynamic::DynamicOperands;
 use crate::ops::gather::{GatherCall, GatherProblem};
 use crate::ops::reduce::ReduceProblem;
-use crate::ops::{Call, CallWeight, Factor, Matrix, Operands, Operation, Output, Prologue, Step, staged_view};
+use crate::ops::{Call, CallWeight, Factor, Matrix, Operands, Operation, Output, Step, staged_view};
 use crate::tensor::{Device, Scratch, Tensor, View};
 use crate::weight::{Format, Scaling};
 
@@ -21,13 +21,14 @@ const CPU_STAGED_BYTES: usize = 8 << 20;
 
 /// The most rows of x whose copies fit their share of the scratch memory. A call with more goes in pieces.
 pub(crate) fn most_staged_rows(operands: &Operands<'_>, call: &Call<'_>) -> Result<usize> {
-    let Prologue { quantize, apply_scales, gather } = call.prologue;
     let k = *operands.x.shape.last().expect("the rank was checked");
-    let quantized = quantize.map_or(0, |format| k + format.groups(k) * DType::F32.size());
-    let scaled = apply_scales.map_or(0, |_| k * DType::F32.size());
-    let gathered = if gather { call.k * call.x.dtype.size() } else { 0 };
+    let row_bytes = |step| match step {
+        Step::Quantize(format) => k + format.groups(k) * DType::F32.size(),
+        Step::ApplyScales(_) => k * DType::F32.size(),
+        Step::Gather => call.k * call.x.dtype.size(),
+    };
     // Each of four copies pads its rows to a vector.
-    let bytes = quantized + scaled + gathered + 64;
+    let bytes = call.prologue.steps().map(row_bytes).sum::<usize>() + 64;
     if call.device == Device::Cpu {
         return Ok((CPU_STAGED_BYTES / bytes).max(1));
     }

@@ -75,7 +75,7 @@ pub(crate) fn select<P: Operation>(
     let prologue = problem.prologue();
     // Of the copies that a prologue makes, `strict` allows only the one that the caller asks for with `quantize_x`.
     ensure!(
-        !(request.strict && prologue.gather),
+        !(request.strict && prologue.steps().any(|step| step == Step::Gather)),
         Declined,
         "strict forbids the copy that an act-order weight needs ({}); leave out `strict` to run it",
         Step::Gather

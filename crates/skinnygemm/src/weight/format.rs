@@ -55,6 +55,21 @@ pub struct Format {
 }
 
 impl Format {
+    /// A format with codes and scales, and nothing else.
+    pub(crate) fn with_only_scales(element: Element, scaling: Scaling, scale_type: Option<DType>) -> Self {
+        Self {
+            element,
+            scaling: Some(scaling),
+            asymmetric: false,
+            scale_type,
+            offset_type: None,
+            zero_type: None,
+            super_group: None,
+            global_scale: false,
+            act_order: false,
+        }
+    }
+
     /// What one weight is stored as.
     pub fn element(&self) -> Element {
         self.element

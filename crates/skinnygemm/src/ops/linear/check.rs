@@ -225,6 +225,16 @@ impl<'a> Operands<'a> {
 
     /// Without `out`, the call's output is a dense matrix that has no address yet.
     pub(crate) fn check(&self, out: Option<&View<'_>>) -> Result<Call<'a>> {
+        let is_act_order = matches!(self.weight.0, Source::Owned(weight) if weight.format().is_act_order());
+        // A call is large, so the usual one is returned without being moved.
+        if self.quantize_x.is_none() && !is_act_order {
+            return self.check_as_given(out);
+        }
+        self.check_as_given(out).map(|call| call.with_prologue(self.quantize_x))
+    }
+
+    /// The call with the caller's own x, whatever must happen to that first.
+    fn check_as_given(&self, out: Option<&View<'_>>) -> Result<Call<'a>> {
         let ([m, n, k], output) = (self.sizes()?, self.output(out.map(View::dtype))?);
         let weight = match self.weight.0 {
             Source::Borrowed(ref view) => {
@@ -253,9 +263,6 @@ impl<'a> Operands<'a> {
         };
         let (device, activation, invariant) = (self.x.device, self.activation, self.batch_invariant);
         let prologue = Prologue::NONE;
-        let mut call =
-            Call { device, m, n, k, x, weight, bias, scales, activation, residual, invariant, prologue, out };
-        call.add_prologue(self.quantize_x);
-        Ok(call)
+        Ok(Call { device, m, n, k, x, weight, bias, scales, activation, residual, invariant, prologue, out })
     }
 }

@@ -1,8 +1,10 @@
 //! What must happen to the caller's x before it is multiplied.
 
 use std::fmt;
+use std::num::NonZeroU32;
 
-use crate::weight::Format;
+use crate::dtype::DType;
+use crate::weight::{Element, Format, Scaling};
 
 /// One thing that happens to x. It is shown as the copy that it makes when it is a launch of its own.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -25,25 +27,79 @@ impl fmt::Display for Step {
     }
 }
 
-/// The steps that lead from the caller's x to the one that is multiplied. Each field stands for the [`Step`] of its name.
+/// The size of a group, which is at most [`MOST_SIZE`](crate::limits::MOST_SIZE).
+fn narrow(size: usize) -> NonZeroU32 {
+    u32::try_from(size).ok().and_then(NonZeroU32::new).expect("the size of a group was checked")
+}
+
+/// All that a format for `quantize_x` can say, in eight bytes.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+struct Quantizer {
+    element: Element,
+    scale_type: Option<DType>,
+    /// `None` where a row has at most one scale.
+    group: Option<NonZeroU32>,
+    per_tensor: bool,
+}
+
+impl Quantizer {
+    fn of(format: Format) -> Self {
+        let (group, per_tensor) = (format.group_size().map(narrow), format.scaling() == Some(Scaling::Tensor));
+        Self { element: format.element(), scale_type: format.scale_type(), group, per_tensor }
+    }
+
+    fn format(self) -> Format {
+        let ungrouped = if self.per_tensor { Scaling::Tensor } else { Scaling::Channel };
+        let scaling = self.group.map_or(ungrouped, |size| Scaling::Group(size.get() as usize));
+        Format::with_only_scales(self.element, scaling, self.scale_type)
+    }
+}
+
+/// The steps that lead from the caller's x to the one that is multiplied.
+///
+/// It is kept small, because every call copies and hashes it as part of the key of the plan cache.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub(crate) struct Prologue {
-    pub quantize: Option<Format>,
-    pub apply_scales: Option<usize>,
-    pub gather: bool,
+    quantize: Option<Quantizer>,
+    apply_scales: Option<NonZeroU32>,
+    gather: bool,
 }
 
 impl Prologue {
     pub(crate) const NONE: Self = Self { quantize: None, apply_scales: None, gather: false };
 
+    /// Adds a step. A format to quantize to must have been checked as `quantize_x` is.
+    pub(super) fn with(self, step: Step) -> Self {
+        match step {
+            Step::Quantize(format) => Self { quantize: Some(Quantizer::of(format)), ..self },
+            Step::ApplyScales(group) => Self { apply_scales: Some(narrow(group)), ..self },
+            Step::Gather => Self { gather: true, ..self },
+        }
+    }
+
     /// Whether x is multiplied as the caller gave it.
     pub(crate) fn is_empty(&self) -> bool {
-        self.quantize.is_none() && self.apply_scales.is_none() && !self.gather
+        *self == Self::NONE
     }
 
     /// The steps, in the order in which they run.
-    pub(crate) fn steps(&self) -> impl Iterator<Item = Step> {
-        let gather = self.gather.then_some(Step::Gather);
-        [self.quantize.map(Step::Quantize), self.apply_scales.map(Step::ApplyScales), gather].into_iter().flatten()
+    pub(crate) fn steps(self) -> impl Iterator<Item = Step> {
+        let quantize = self.quantize.map(|quantizer| Step::Quantize(quantizer.format()));
+        let apply_scales = self.apply_scales.map(|group| Step::ApplyScales(group.get() as usize));
+        [quantize, apply_scales, self.gather.then_some(Step::Gather)].into_iter().flatten()
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn steps_come_back_whole_and_in_their_order() {
+        for name in ["int8", "int8-tensor", "fp8-tensor-sbf16", "e5m2-g1073741824-se8m0"] {
+            let steps = [Step::Quantize(name.parse().unwrap()), Step::ApplyScales(32), Step::Gather];
+            let prologue = steps.into_iter().rfold(Prologue::NONE, Prologue::with);
+            assert_eq!(Vec::from_iter(prologue.steps()), steps);
+        }
     }
 }

@@ -6,7 +6,7 @@ use std::str::FromStr;
 use super::check::{INPUTS, OUTPUTS};
 use super::matrix::Matrix;
 use super::problem::{Problem, WeightClass};
-use super::prologue::Prologue;
+use super::prologue::{Prologue, Step};
 use crate::dtype::DType;
 use crate::error::{Error, Result, ensure, error, list, quote};
 use crate::limits::MOST_SIZE;
@@ -175,7 +175,7 @@ impl Signature {
             fused: traits.fused || traits.gated,
             gated: traits.gated,
             invariant: traits.invariant,
-            prologue: Prologue { gather: format.is_act_order(), ..Prologue::NONE },
+            prologue: if format.is_act_order() { Prologue::NONE.with(Step::Gather) } else { Prologue::NONE },
             ..Problem::plain(self.sizes, class(dtype, m, k), weight, out)
         })
     }

@@ -2,7 +2,7 @@
 
 use super::call::{Call, CallWeight};
 use super::matrix::{Matrix, MatrixClass};
-use super::prologue::Prologue;
+use super::prologue::Step;
 use super::scales::Factor;
 use crate::dtype::DType;
 use crate::error::Result;
@@ -31,26 +31,28 @@ fn staged_matrix(dtype: DType, rows: usize, columns: usize) -> Matrix {
 
 impl Call<'_> {
     /// Works out the prologue of a call that has the caller's x, and puts in its place the x that the steps will leave.
-    pub(super) fn add_prologue(&mut self, quantize: Option<Format>) {
-        let Self { m, k, .. } = *self;
+    pub(super) fn with_prologue(mut self, quantize: Option<Format>) -> Self {
+        let Self { m, k, .. } = self;
         if let Some(format) = quantize {
             let (rows, groups) = (if format.scaling() == Some(Scaling::Tensor) { 1 } else { m }, format.groups(k));
             let scales = staged_matrix(format.scale_type().unwrap_or(DType::F32), rows, groups);
             self.x = staged_matrix(format.element().tensor_type().expect("quantize_x was checked"), m, k);
             self.scales.x = (rows * groups > 0).then_some(Factor::Matrix(scales));
             self.scales.x_group = format.group_size().filter(|&size| size < k);
-            self.prologue.quantize = quantize;
+            self.prologue = self.prologue.with(Step::Quantize(format));
         }
         if let CallWeight::Quantized(weight) = self.weight
             && weight.format().is_act_order()
         {
-            self.prologue = Prologue { quantize, apply_scales: self.scales.x_group.take(), gather: true };
-            if self.prologue.apply_scales.is_some() {
+            self.prologue = self.prologue.with(Step::Gather);
+            if let Some(group) = self.scales.x_group.take() {
+                self.prologue = self.prologue.with(Step::ApplyScales(group));
                 (self.x.dtype, self.scales.x) = (DType::F32, None);
             }
             self.k = weight.stored_k();
             self.x = staged_matrix(self.x.dtype, m, self.k);
         }
+        self
     }
 }
 
