@@ -4,8 +4,10 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicUsize, Ordering};
 
 use skinnygemm::DType::{BF16, E4M3FN, F16, F32, U8};
+use skinnygemm::internal::planning::{Planner, Signature};
 use skinnygemm::{
-    Allocator, Convert, Device, DynamicQuantize, Linear, Reduce, Result, Scratch, Stream, Tensor, View, Weight, f16,
+    Allocator, Convert, Device, DynamicQuantize, ErrorKind, Linear, Reduce, Result, Scratch, Stream, Tensor, View,
+    Weight, f16,
 };
 use skinnygemm_profiler::bench::random_weight;
 use skinnygemm_profiler::conformance;
@@ -13,7 +15,7 @@ use skinnygemm_profiler::data::{normal_values, tensor, values};
 
 /// Each with whether it needs gigabytes.
 #[allow(clippy::type_complexity, reason = "a table")]
-pub const TESTS: [(&str, fn(Device) -> Result<()>, bool); 15] = [
+pub const TESTS: [(&str, fn(Device) -> Result<()>, bool); 16] = [
     ("results_repeat", results_repeat, false),
     ("two_streams_share_a_weight", two_streams_share_a_weight, false),
     ("a_padded_weight_keeps_its_kernel", a_padded_weight_keeps_its_kernel, false),
@@ -21,6 +23,7 @@ pub const TESTS: [(&str, fn(Device) -> Result<()>, bool); 15] = [
     ("a_weight_lives_in_the_callers_memory", a_weight_lives_in_the_callers_memory, false),
     ("only_gfx11_keeps_rows_apart", only_gfx11_keeps_rows_apart, false),
     ("scratch_comes_from_the_caller", scratch_comes_from_the_caller, false),
+    ("the_plan_has_the_prologue", the_plan_has_the_prologue, false),
     ("out_may_be_the_residual", out_may_be_the_residual, false),
     ("short_sums_end_after_128_terms", short_sums_end_after_128_terms, false),
     ("magnitudes_of_x_do_not_overflow_before_the_scale", sums_do_not_overflow_before_their_scale, false),
@@ -181,6 +184,39 @@ fn scratch_comes_from_the_caller(device: Device) -> Result<()> {
         assert!(call.clone().allocator(&arena).run()?.to_bytes()? == call.run()?.to_bytes()?);
         assert_eq!(arena.1.swap(0, Ordering::Relaxed) > 0, !call.explain(None)?.copies.is_empty(), "{kernel}");
     }
+    Ok(())
+}
+
+fn the_plan_has_the_prologue(device: Device) -> Result<()> {
+    struct Unused;
+    // SAFETY: it lends nothing.
+    unsafe impl Allocator for Unused {
+        fn allocate(&self, bytes: usize, _: &Stream) -> Result<Scratch> {
+            panic!("a call that is refused asked for {bytes} bytes")
+        }
+    }
+    let index: Vec<u32> = (0..64).map(|column| column % 2).collect();
+    let sorted =
+        Weight::from_codes(View::new(&[1i8; 64], &[1, 64])?, "int4-g32".parse()?, View::new(&[1f32, 2.0], &[1, 2])?);
+    let sorted = sorted.group_index(View::new(&index, &[64])?).build()?.to_device(device)?;
+    let (x, plain) = (random([3, 64], device)?, random_weight(16, 64, "int4-g32".parse()?, BF16)?.to_device(device)?);
+    let (call, gather) = (Linear::input(&x).weight(&sorted), "x, into the order of the weight's groups");
+
+    let copies = call.clone().quantize_x("int8-g32".parse()?).kernel("generic").explain(None)?.copies;
+    assert_eq!(copies, ["x, quantized to int8-g32", "x times its scales, to f32", gather]);
+    let (planner, signature) = (Planner::new(device.target()?), Signature::new([3, 1, 64], [BF16; 2], sorted.format()));
+    assert_eq!(planner.explain(&signature)?.copies[0], gather);
+
+    // Strict mode allows the copy that the caller asks for, and no other.
+    let asked = Linear::input(&x).weight(&plain).quantize_x("int8".parse()?);
+    assert_eq!(asked.clone().strict(true).explain(None)?.copies, ["x, quantized to int8-channel"]);
+    for refusal in [
+        call.strict(true).allocator(&Unused).run().unwrap_err(),
+        Planner { strict: true, ..planner }.explain(&signature).unwrap_err(),
+    ] {
+        assert!(refusal.kind() == ErrorKind::Declined && refusal.to_string().contains(gather), "{refusal}");
+    }
+    assert_eq!(asked.kernel("none").allocator(&Unused).run().unwrap_err().kind(), ErrorKind::InvalidArgument);
     Ok(())
 }
 
