@@ -85,8 +85,8 @@ pub unsafe extern "C" fn sg_load(model: *const c_char, result: *mut *mut sg_chec
     })
 }
 
-/// What was passed over in opening it, such as an unknown key of its config, with a line for each; or NULL. The text lasts
-/// as long as the checkpoint.
+/// What was passed over in opening it, such as an unknown key of its config, with a line for each; or NULL. The text
+/// lasts as long as the checkpoint.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn sg_checkpoint_warnings(
     checkpoint: *const sg_checkpoint,

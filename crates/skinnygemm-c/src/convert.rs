@@ -50,7 +50,8 @@ pub struct sg_quantize_args {
     pub struct_size: usize,
     /// The values, or for `sg_dequantize_linear` the codes.
     pub x: *const sg_tensor,
-    /// One value, a vector along `axis`, a tensor of the rank of `x` that broadcasts to it, or one value for each block.
+    /// One value, a vector along `axis`, a tensor of the rank of `x` that broadcasts to it, or one value for each
+    /// block.
     pub scale: *const sg_tensor,
     /// With the shape of `scale` and the type of the codes.
     pub zero_point: *const sg_tensor,
@@ -146,8 +147,8 @@ pub struct sg_dynamic_quantize_args {
     pub format: *const c_char,
     /// Receives the codes, with the shape of `x`.
     pub codes: *const sg_tensor,
-    /// Receives the scales: one for "tensor", `[..., 1]` for "channel" and `[..., groups]` for groups. They are f32 unless
-    /// the format names their type.
+    /// Receives the scales: one for "tensor", `[..., 1]` for "channel" and `[..., groups]` for groups. They are f32
+    /// unless the format names their type.
     pub scales: *const sg_tensor,
 }
 

@@ -1,7 +1,7 @@
 //! The C interface. `include/skinnygemm.h` is generated from these sources by `tests/interface/header.rs`.
 //!
-//! Every function has the same demand on its caller, which the header states once: each pointer is null or points to what
-//! its type and comment say.
+//! Every function has the same demand on its caller, which the header states once: each pointer is null or points to
+//! what its type and comment say.
 #![allow(non_camel_case_types, reason = "these are the names in C")]
 #![allow(clippy::missing_safety_doc, reason = "the demand is the same everywhere, and stated above")]
 

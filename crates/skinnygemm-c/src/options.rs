@@ -16,8 +16,8 @@ use crate::{sg_device, sg_plan};
 pub struct sg_options {
     /// `sizeof(sg_options)`.
     pub struct_size: usize,
-    /// A `cudaStream_t`, `CUstream` or `hipStream_t` of the operands' device. NULL is its default stream. A call on the CPU
-    /// has finished when it returns.
+    /// A `cudaStream_t`, `CUstream` or `hipStream_t` of the operands' device. NULL is its default stream. A call on the
+    /// CPU has finished when it returns.
     pub stream: *mut c_void,
     /// Gives scratch memory on a GPU, aligned to 256 bytes, or NULL if it has none. It is called on the calling thread.
     /// Without it, scratch memory comes from the driver's stream-ordered pool.

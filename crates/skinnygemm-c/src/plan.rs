@@ -84,8 +84,8 @@ pub unsafe extern "C" fn sg_plan_free(plan: *mut sg_plan) {
     unsafe { free("sg_plan_free", plan.cast::<Owned>()) }
 }
 
-/// Makes these tuning tables steer every later `sg_linear`, and gives the number of their rows. They replace any that were
-/// loaded before, unless this fails. With a `count` of 0, the rule chooses again.
+/// Makes these tuning tables steer every later `sg_linear`, and gives the number of their rows. They replace any that
+/// were loaded before, unless this fails. With a `count` of 0, the rule chooses again.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn sg_load_tuning(paths: *const *const c_char, count: usize, rows: *mut usize) -> sg_status {
     // SAFETY: the caller vouches for the pointers.

@@ -11,7 +11,8 @@ use crate::status::{Outcome, c_string, guard, require};
 use crate::tensor::{optional_view, view};
 use crate::{sg_device, sg_status, sg_tensor};
 
-/// An `[N, K]` weight, packed once for every batch size. The library never changes it, so threads and streams can share it.
+/// An `[N, K]` weight, packed once for every batch size. The library never changes it, so threads and streams can share
+/// it.
 pub struct sg_weight {
     pub(crate) weight: Weight,
     info: sg_weight_info,
@@ -54,8 +55,8 @@ unsafe fn weight_at<'a>(name: &str, weight: *const sg_weight) -> Outcome<&'a Wei
     unsafe { borrow(name, weight) }.map(|handle| &handle.weight)
 }
 
-/// Rounds a float `[N, K]` array to a format such as "int4", on the array's device. Work that writes the array must have
-/// finished, and the array is not needed afterwards.
+/// Rounds a float `[N, K]` array to a format such as "int4", on the array's device. Work that writes the array must
+/// have finished, and the array is not needed afterwards.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn sg_weight_quantize(
     array: *const sg_tensor,
@@ -101,8 +102,8 @@ unsafe impl Growing for sg_codes_args {
     const FIRST_SIZE: usize = 80;
 }
 
-/// Packs `((code - zero) * scale + offset) * global_scale` without loss, on the device of the codes. Work that writes the
-/// arrays must have finished.
+/// Packs `((code - zero) * scale + offset) * global_scale` without loss, on the device of the codes. Work that writes
+/// the arrays must have finished.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn sg_weight_from_codes(args: *const sg_codes_args, result: *mut *mut sg_weight) -> sg_status {
     // SAFETY: the caller vouches for the pointers.
@@ -146,9 +147,10 @@ pub unsafe extern "C" fn sg_weight_nbytes_on(
     })
 }
 
-/// The same weight in your own memory, packed for the device that this is on. `memory` is a contiguous vector of at least
-/// `sg_weight_nbytes_on` values of `SG_U8`, aligned to 16, that no queued work still uses. It has been written when the
-/// call returns. Keep it as it is while the result is used. Both weights must be freed, which never frees `memory`.
+/// The same weight in your own memory, packed for the device that this is on. `memory` is a contiguous vector of at
+/// least `sg_weight_nbytes_on` values of `SG_U8`, aligned to 16, that no queued work still uses. It has been written
+/// when the call returns. Keep it as it is while the result is used. Both weights must be freed, which never frees
+/// `memory`.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn sg_weight_pack_into(
     weight: *const sg_weight,
@@ -163,9 +165,9 @@ pub unsafe extern "C" fn sg_weight_pack_into(
     }
 }
 
-/// The same weight, read from `memory`, to which you have copied what `sg_weight_pack_into` wrote for it. Nothing is copied
-/// or repacked, and the memory of `weight` is not read. Your copy must have finished before the first call: on a GPU, a
-/// kernel may read a weight before earlier work on its stream is done.
+/// The same weight, read from `memory`, to which you have copied what `sg_weight_pack_into` wrote for it. Nothing is
+/// copied or repacked, and the memory of `weight` is not read. Your copy must have finished before the first call: on a
+/// GPU, a kernel may read a weight before earlier work on its stream is done.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn sg_weight_with_memory(
     weight: *const sg_weight,

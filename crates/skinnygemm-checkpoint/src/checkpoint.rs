@@ -70,8 +70,8 @@ impl Checkpoint {
         self.home.files()
     }
 
-    /// In the order of their tensors' names, with numbers by value. A tied output layer is among them; other embeddings are not,
-    /// unless they are quantized.
+    /// In the order of their tensors' names, with numbers by value. A tied output layer is among them; other embeddings
+    /// are not, unless they are quantized.
     pub fn layers(&self) -> &[Layer] {
         &self.contents.layers
     }

@@ -85,7 +85,8 @@ impl Home {
         self.found.lock().expect("no holder panics").iter().cloned().collect()
     }
 
-    /// `name` stays inside. In a folder, its letter case counts only between twins. A broken link is found, and fails later.
+    /// `name` stays inside. In a folder, its letter case counts only between twins. A broken link is found, and fails
+    /// later.
     pub(crate) fn file(&self, name: &str) -> Result<Option<PathBuf>> {
         let found = match &self.place {
             Place::Folder(folder) if folder.join(name).symlink_metadata().is_ok() => Some(folder.join(name)),

@@ -40,8 +40,8 @@ impl Room {
 
 /// Python writes `NaN` and `Infinity` into configs, which JSON lacks. Outside strings, they become `null`.
 ///
-/// It also counts the values and the objects, so that a file past the limits is refused before any of them takes memory.
-/// That is why a parser that takes `NaN` cannot replace it.
+/// It also counts the values and the objects, so that a file past the limits is refused before any of them takes
+/// memory. That is why a parser that takes `NaN` cannot replace it.
 fn without_non_finite(text: &str, room: &mut Room) -> String {
     let (mut result, mut rest, mut quoted, mut escaped) = (String::with_capacity(text.len()), text, false, false);
     while let Some(next) = rest.chars().next() {

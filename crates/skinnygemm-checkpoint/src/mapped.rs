@@ -71,8 +71,8 @@ impl Mapped {
         self.file.as_ref().map_or(&[], |file| &file.map)
     }
 
-    /// What has happened to the file since it was opened. Its header then no longer says what its bytes are, and reading
-    /// past a new end would kill the process.
+    /// What has happened to the file since it was opened. Its header then no longer says what its bytes are, and
+    /// reading past a new end would kill the process.
     pub(crate) fn change(&self) -> Option<&'static str> {
         let Opened { map, watch, modified } = self.file.as_ref()?;
         let now: io::Result<Metadata> = match watch {

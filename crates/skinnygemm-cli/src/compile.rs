@@ -6,6 +6,7 @@ use std::path::Path;
 use clap::Args;
 use serde_json::{Value, json};
 use skinnygemm::internal::code::{self, Field, Launch};
+use skinnygemm::internal::costs;
 use skinnygemm::internal::planning::{Planner, Signature};
 use skinnygemm::{Result, Target};
 use skinnygemm_profiler::choice::Choice;
@@ -60,7 +61,9 @@ fn by_kernel(calls: &[Signature], launches: Vec<Vec<Launch>>) -> Vec<Uses<'_>> {
         for launch in launches {
             let place = *places.entry(launch.source.clone()).or_insert(all.len());
             all.resize_with(places.len(), Uses::new);
-            all[place].push((call, launch));
+            if all[place].last().is_none_or(|(last, _)| *last != call) {
+                all[place].push((call, launch));
+            }
         }
     }
     all
@@ -81,6 +84,7 @@ fn row(uses: &Uses<'_>, file: &Path, compiled: bool) -> Value {
 }
 
 pub fn run(Options { problems, kernels, target, multiprocessors }: &Options, json: bool) -> Outcome {
+    let is_present = target.is_none();
     let target = target.map_or_else(|| Outcome::Ok(problems.device()?.target()?), Ok)?;
     code::compiler_options(target).map_err(|cause| Failure::input(format!("{cause}; name one with --target")))?;
     let target = multiprocessors.map_or(Ok(target), |count| code::resized(target, count))?;
@@ -91,7 +95,11 @@ pub fn run(Options { problems, kernels, target, multiprocessors }: &Options, jso
     let (asked, firsts) = (calls.len(), groups.iter().map(|group| &group.calls[0]));
     calls.extend(firsts.filter(|_| kernels.asked().is_none()).flat_map(|call| [1, 2].map(|m| resized(call, m))));
     let (choice, [m, _, k]) = (kernels.asked(), calls[0].sizes);
-    let mut launches = parallel::map(&calls, |call| launches(call, target, choice.as_ref()))?;
+    // The cards of one target have costs of their own, and may choose other kernels.
+    let cards = if is_present { vec![target] } else { costs::cards(target).into_iter().map(|it| it.1).collect() };
+    let on_all =
+        |call: &Signature| cards.iter().map(|&card| launches(call, card, choice.as_ref())).collect::<Result<Vec<_>>>();
+    let mut launches = parallel::map(&calls, |call| Ok(on_all(call)?.concat()))?;
     launches[0].extend(code::gather_launches(target, [m, k])?);
     let all = by_kernel(&calls, launches);
 

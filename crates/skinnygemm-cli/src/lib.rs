@@ -36,7 +36,8 @@ struct Arguments {
 enum Command {
     /// Verify layers, casts or reductions against the reference, then time them with cold operands
     Bench(bench::Options),
-    /// Check every kernel and configuration against the reference. Lists are crossed; those left out have defaults that take turns
+    /// Check every kernel and configuration against the reference. Lists are crossed; those left out have defaults that
+    /// take turns
     Verify(verify::Options),
     /// Find the fastest configuration for each problem, and add it to a tuning table
     Tune(tune::Options),

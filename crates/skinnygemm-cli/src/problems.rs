@@ -80,7 +80,8 @@ impl Kernels {
 
 #[derive(Args)]
 pub struct Operations {
-    /// linear, cast, reduce, or one of reduce_sum, reduce_mean, reduce_max, reduce_min and reduce_absmax; verify has quantize too
+    /// linear, cast, reduce, or one of reduce_sum, reduce_mean, reduce_max, reduce_min and reduce_absmax; verify has
+    /// quantize too
     #[arg(long, value_delimiter = ',')]
     op: Vec<Op>,
     /// What a reduction of an M × K matrix goes over: 0, 1 or all

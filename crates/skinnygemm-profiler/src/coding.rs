@@ -15,8 +15,8 @@ pub(crate) enum Coding {
 
 impl Coding {
     /// # Panics
-    /// For a dense element, or one that is new to the reference. `Element` is not exhaustive outside the library, so the
-    /// compiler cannot ask for the missing arm, and a guess would give a wrong answer to check kernels against.
+    /// For a dense element, or one that is new to the reference. `Element` is not exhaustive outside the library, so
+    /// the compiler cannot ask for the missing arm, and a guess would give a wrong answer to check kernels against.
     pub(crate) fn of(element: Element) -> Self {
         match element {
             Element::Int(bits) => Self::Integer(bits),

@@ -56,6 +56,14 @@ pub fn tensor(values: &[f32], dtype: DType, shape: &[usize], device: Device) -> 
     }
 }
 
+/// A matrix of normal values that repeat after a prime number of them, which is quick to make at any size.
+pub(crate) fn periodic_tensor(deviation: f32, dtype: DType, shape: [usize; 2], device: Device) -> Result<Tensor> {
+    const PERIOD: usize = 100_003;
+    let period = tensor(&normal_values(PERIOD, deviation, dtype, 1), dtype, &[PERIOD], Device::Cpu)?.to_bytes()?;
+    let len = shape[0] * shape[1];
+    Tensor::from_bytes(&period.repeat(len.div_ceil(PERIOD))[..len * dtype.size()], dtype, &shape, device)
+}
+
 /// The values of a tensor, as f32.
 pub fn values(tensor: &Tensor) -> Result<Vec<f32>> {
     match tensor.dtype() {

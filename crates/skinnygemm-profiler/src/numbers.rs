@@ -101,7 +101,8 @@ pub fn decode(bytes: &[u8], dtype: DType) -> Value {
     })
 }
 
-/// Rounds to the nearest value of a float type, ties to even, as ONNX's Cast does. `saturate` is for the types of a byte.
+/// Rounds to the nearest value of a float type, ties to even, as ONNX's Cast does. `saturate` is for the types of a
+/// byte.
 pub fn round(value: f64, dtype: DType, saturate: bool) -> f64 {
     if dtype == E8M0 {
         let above = (-127..=127).map(power).find(|&it| it >= value.abs());

@@ -30,9 +30,9 @@ struct Bounds {
 
 /// What FP8 instructions can lose at worst, and what they do lose on products of both signs, as shares of the reach.
 ///
-/// One instruction aligns 32 products and the sum so far to the largest of them, cuts each after 13 bits of fraction, and
-/// cuts their sum likewise. Four of them make a run of 128 terms, so it has 136 cuts, each of less than 2⁻¹³ of the run's
-/// Σ|products|. Over all runs that sum is at most √K · ‖products‖₂, which is at most √K · reach / 2.
+/// One instruction aligns 32 products and the sum so far to the largest of them, cuts each after 13 bits of fraction,
+/// and cuts their sum likewise. Four of them make a run of 128 terms, so it has 136 cuts, each of less than 2⁻¹³ of the
+/// run's Σ|products|. Over all runs that sum is at most √K · ‖products‖₂, which is at most √K · reach / 2.
 ///
 /// Cuts go toward zero, so those of the two signs mostly cancel. The second figure tells a sound kernel from one with a
 /// small fault in many outputs, which the first cannot.

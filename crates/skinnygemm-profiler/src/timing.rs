@@ -63,15 +63,27 @@ impl Operand {
     }
 }
 
-/// How long a measurement goes on: replays of a graph on a GPU, and time and calls on a CPU.
+/// How long a measurement goes on.
 #[derive(Clone, Copy)]
-pub struct Effort(usize, Duration);
+pub struct Effort {
+    /// The replays of a graph on a GPU, and the least samples on a CPU.
+    samples: usize,
+    /// The least time on a CPU.
+    duration: Duration,
+    /// The most calls of a graph.
+    most_calls: usize,
+}
 
 impl Effort {
     /// For a figure that is reported.
-    pub const FULL: Self = Self(9, Duration::from_millis(250));
+    pub const FULL: Self = Self { samples: 9, duration: Duration::from_millis(250), most_calls: usize::MAX };
     /// For one of many.
-    pub const BRIEF: Self = Self(3, Duration::from_millis(40));
+    pub const BRIEF: Self = Self { samples: 3, duration: Duration::from_millis(40), most_calls: usize::MAX };
+
+    /// For one of tens of thousands, whose calls take about `us` each. The smallest weights then stay in L2.
+    pub fn for_calls_of(us: f64) -> Self {
+        Self { most_calls: ((2000.0 / us) as usize).clamp(6, 64), ..Self::BRIEF }
+    }
 }
 
 /// Copies of one operand, used in turn.
@@ -128,9 +140,9 @@ impl Rotation {
     }
 
     fn in_graph(&self, effort: Effort, work: Work<'_>) -> Result<f64> {
-        let calls = LEAST_CALLS.next_multiple_of(self.copies.len());
+        let calls = LEAST_CALLS.next_multiple_of(self.copies.len()).min(effort.most_calls);
         let mut queue = || self.copies.iter().cycle().take(calls).try_for_each(|copy| work(copy, &self.stream));
-        Ok(median(timing::time_graph(&self.stream, effort.0, &mut queue)?) / calls as f64 * 1e6)
+        Ok(median(timing::time_graph(&self.stream, effort.samples, &mut queue)?) / calls as f64 * 1e6)
     }
 
     fn on_gpu(&self, effort: Effort, work: Work<'_>) -> Result<Times> {
@@ -151,7 +163,7 @@ impl Rotation {
             return Ok(std::array::from_fn(|i| times[i]));
         }
         let (mut samples, start) = ([const { Vec::new() }; COUNT], Instant::now());
-        while samples[0].len() < effort.0.min(5) || start.elapsed() < effort.1 {
+        while samples[0].len() < effort.samples.min(5) || start.elapsed() < effort.duration {
             for (work, samples) in works.iter_mut().zip(&mut samples) {
                 self.next = (self.next + 1) % self.copies.len();
                 let call = Instant::now();

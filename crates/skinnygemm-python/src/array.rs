@@ -159,7 +159,8 @@ impl<'py> Array<'py> {
                 format_args!("is {number}, which {dtype} cannot hold"),
             ));
         }
-        // Byte by byte, as not every type can be filled. On a GPU that queues kernels, and copies nothing from the host.
+        // Byte by byte, as not every type can be filled. On a GPU that queues kernels, and copies nothing from the
+        // host.
         let array = self.empty_like(argument, &[bytes.len()], DType::U8)?;
         for (i, byte) in bytes.into_iter().enumerate() {
             let element = array.object.get_item(PySlice::new(py, i as isize, i as isize + 1, 1))?;

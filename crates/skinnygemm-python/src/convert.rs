@@ -21,8 +21,8 @@ fn start<'py>(mut call: Call<'py, 1>, x_dtype: Optional<'_, 'py>) -> PyResult<Ca
 
 /// Convert each element to ``dtype``, with one rounding, as ONNX's Cast does.
 ///
-/// A float goes to a float to nearest even, and to an integer toward zero and clamped, with NaN as 0. Past the range of an
-/// FP8 type it becomes the largest value if ``saturate``, and else infinity or NaN. An integer wraps around.
+/// A float goes to a float to nearest even, and to an integer toward zero and clamped, with NaN as 0. Past the range of
+/// an FP8 type it becomes the largest value if ``saturate``, and else infinity or NaN. An integer wraps around.
 ///
 /// PyTorch lacks e2m1, int4 and uint4 with one value to a byte, so such a result is uint8 or int8. ``x_dtype`` names
 /// the type that the bytes of ``x`` stand for.
@@ -79,8 +79,9 @@ impl<'py> Grid<'_, 'py> {
 
 /// Compute ``saturate(round(x / scale) + zero_point)`` as codes of ``dtype``, as ONNX's QuantizeLinear does.
 ///
-/// ``scale`` is one value, a vector along ``axis`` (by default 1), an array of the rank of ``x`` that broadcasts to it, or
-/// one value for each ``block_size`` elements along ``axis``. ``zero_point`` has its shape, and the type of the codes.
+/// ``scale`` is one value, a vector along ``axis`` (by default 1), an array of the rank of ``x`` that broadcasts to it,
+/// or one value for each ``block_size`` elements along ``axis``. ``zero_point`` has its shape, and the type of the
+/// codes.
 #[pyfunction]
 #[pyo3(signature = (
     x, scale, zero_point=None, *, dtype, axis=None, block_size=None, saturate=true, out=None, strict=false, kernel=None,
@@ -105,8 +106,8 @@ pub fn quantize_linear<'py>(
 
 /// Compute ``(x - zero_point) * scale``, as ONNX's DequantizeLinear does.
 ///
-/// The arguments are those of ``quantize_linear``, and ``x_dtype`` that of ``cast``. By default the result has the scale's
-/// type if that is f16 or bf16, and otherwise f32.
+/// The arguments are those of ``quantize_linear``, and ``x_dtype`` that of ``cast``. By default the result has the
+/// scale's type if that is f16 or bf16, and otherwise f32.
 #[pyfunction]
 #[pyo3(signature = (
     x, scale, zero_point=None, *, axis=None, block_size=None, out_dtype=None, x_dtype=None, out=None, strict=false,
@@ -154,11 +155,12 @@ pub fn fake_quantize<'py>(
     grid.finish(call, code, |x, scale| Convert::fake_quantize(x, scale, code))
 }
 
-/// Return ``(codes, scales)`` such that ``x`` is close to ``codes * scales``, for a ``format`` such as "fp8" or "int8-g128".
+/// Return ``(codes, scales)`` such that ``x`` is close to ``codes * scales``, for a ``format`` such as "fp8" or
+/// "int8-g128".
 ///
-/// A scale is its values' greatest magnitude over the largest code, or 1 where they are all zero. The scales are a scalar
-/// for "tensor", ``[..., 1]`` for "channel" and ``[..., groups]`` for groups, in f32 unless the format names a type.
-/// ``out`` is a tuple of both.
+/// A scale is its values' greatest magnitude over the largest code, or 1 where they are all zero. The scales are a
+/// scalar for "tensor", ``[..., 1]`` for "channel" and ``[..., groups]`` for groups, in f32 unless the format names a
+/// type. ``out`` is a tuple of both.
 #[pyfunction]
 #[pyo3(signature = (x, format, *, out=None, strict=false, kernel=None))]
 pub fn dynamic_quantize<'py>(

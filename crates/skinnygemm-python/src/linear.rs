@@ -16,24 +16,27 @@ pub fn is_gated(py: Python<'_>, activation: &str) -> PyResult<bool> {
     Argument("linear", "activation").parse(py, activation).map(Activation::is_gated)
 }
 
-/// Compute ``(activation(x_scale * weight_scale * x @ weight.T + bias) + residual) * out_scale`` in f32, and round once.
+/// Compute ``(activation(x_scale * weight_scale * x @ weight.T + bias) + residual) * out_scale`` in f32, and round
+/// once.
 ///
 /// ``x`` is ``[..., K]`` in f32, f16, bf16, an FP8 type or int8. ``weight`` is a ``Weight``, or an ``[N, K]`` array of
-/// those types that is read in place. ``bias`` is ``[N]`` or broadcasts to ``[..., N]``. Any of them may have any strides.
+/// those types that is read in place. ``bias`` is ``[N]`` or broadcasts to ``[..., N]``. Any of them may have any
+/// strides.
 ///
 /// A scale is a number or an array on the device. ``x_scale`` is one value, ``[..., 1]`` or ``[..., groups]``, and
-/// ``x_group_size`` settles the size of its groups where their number does not. ``weight_scale`` is one value, ``[N]`` or
-/// ``[N, 1]``, for a borrowed weight. ``quantize_x``, a format such as "int8-g128", first quantizes x, which loses accuracy.
+/// ``x_group_size`` settles the size of its groups where their number does not. ``weight_scale`` is one value, ``[N]``
+/// or ``[N, 1]``, for a borrowed weight. ``quantize_x``, a format such as "int8-g128", first quantizes x, which loses
+/// accuracy.
 ///
 /// ``activation`` is "relu", "gelu", "gelu_tanh" or "silu", or the gated "swiglu", "geglu" or "geglu_tanh". Those take
-/// the first N / 2 rows as the gate of the others, and give N / 2 outputs. ``residual`` broadcasts to the result, and may
-/// be ``out``. With ``batch_invariant``, the bits of a row depend neither on M nor on its place in the batch.
+/// the first N / 2 rows as the gate of the others, and give N / 2 outputs. ``residual`` broadcasts to the result, and
+/// may be ``out``. With ``batch_invariant``, the bits of a row depend neither on M nor on its place in the batch.
 ///
-/// The result is ``out``, or else a new array of the kind of ``x``. Its type is ``out_dtype``, else that of ``out``, else
-/// that of ``x``, and bf16 for an ``x`` of one byte. On a GPU the work is queued on PyTorch's current stream.
+/// The result is ``out``, or else a new array of the kind of ``x``. Its type is ``out_dtype``, else that of ``out``,
+/// else that of ``x``, and bf16 for an ``x`` of one byte. On a GPU the work is queued on PyTorch's current stream.
 ///
-/// ``strict`` forbids emulation, operand copies and the generic kernel. ``kernel`` overrides the rule with one of a plan's
-/// ``candidates``, or with just a kernel's name.
+/// ``strict`` forbids emulation, operand copies and the generic kernel. ``kernel`` overrides the rule with one of a
+/// plan's ``candidates``, or with just a kernel's name.
 #[pyfunction]
 #[pyo3(signature = (
     x, weight, bias=None, *, out_dtype=None, out=None, x_scale=None, weight_scale=None, out_scale=None,

@@ -22,9 +22,9 @@ macro_rules! reductions {
     ($($(#[doc = $doc:literal])* $name:ident $start:ident;)*) => {$(
         $(#[doc = $doc])*
         ///
-        /// ``axes`` is one axis, several, ``()`` for none or ``None`` for all. Floats are combined in f32 or wider, in a
-        /// fixed tree, and NaN propagates. The result's type is ``out_dtype``, else that of ``out``, else that of ``x``, and
-        /// bf16 for an ``x`` of one byte.
+        /// ``axes`` is one axis, several, ``()`` for none or ``None`` for all. Floats are combined in f32 or wider, in
+        /// a fixed tree, and NaN propagates. The result's type is ``out_dtype``, else that of ``out``, else that of
+        /// ``x``, and bf16 for an ``x`` of one byte.
         #[pyfunction]
         #[pyo3(signature = (x, axes=None, *, keepdims=false, out_dtype=None, out=None, strict=false, kernel=None))]
         pub fn $name<'py>(

@@ -89,8 +89,8 @@ impl Torch {
         class == self.tensor.as_ptr() || class == self.parameter.as_ptr()
     }
 
-    /// A tensor can outlive its memory: FSDP resizes a storage to nothing, and a subclass may only stand for other tensors.
-    /// `span` is the addresses of its elements.
+    /// A tensor can outlive its memory: FSDP resizes a storage to nothing, and a subclass may only stand for other
+    /// tensors. `span` is the addresses of its elements.
     fn has_memory(tensor: &Bound<'_, PyAny>, span: Range<usize>) -> PyResult<bool> {
         let py = tensor.py();
         let storage = tensor.call_method0(intern!(py, "untyped_storage"))?;

@@ -114,10 +114,10 @@ pub fn restore_weight(py: Python<'_>, data: &[u8], device: &str) -> PyResult<PyW
 impl PyWeight {
     /// Pack ``[N, K]`` codes, on their device: ``value = ((code - zero) * scale + offset) * global_scale``.
     ///
-    /// ``scales`` are ``[N, groups]``, ``[N]`` where a row has one, a single value for a per-tensor format, or a grid of
-    /// blocks. They keep their type, and are never rounded. ``zeros`` and ``offsets`` have the same shape. Without zeros,
-    /// integer codes are signed; with them, codes and zeros are all unsigned or all signed. Float codes, and scales of one
-    /// byte, are an array of that type or its bit patterns as uint8.
+    /// ``scales`` are ``[N, groups]``, ``[N]`` where a row has one, a single value for a per-tensor format, or a grid
+    /// of blocks. They keep their type, and are never rounded. ``zeros`` and ``offsets`` have the same shape. Without
+    /// zeros, integer codes are signed; with them, codes and zeros are all unsigned or all signed. Float codes, and
+    /// scales of one byte, are an array of that type or its bit patterns as uint8.
     ///
     /// ``group_index`` gives the group of each column, for act-order. ``global_scale`` is one value or ``[N]``.
     /// With super-groups, scales and offsets are integers that multiply ``super_scales`` and ``super_offsets``.

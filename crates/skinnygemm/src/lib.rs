@@ -1,8 +1,8 @@
 //! The linear layer of LLM inference, `y = x · Wᵀ`, on NVIDIA and AMD GPUs and on CPUs.
 //!
 //! Start at [`Linear`]. Operands are [`View`]s of slices, [`Tensor`]s or foreign memory, and a [`Weight`] holds a
-//! quantized matrix. [`Convert`], [`DynamicQuantize`] and [`Reduce`] are the casts and reductions around it. The reader of a
-//! file format builds its weights with [`source`].
+//! quantized matrix. [`Convert`], [`DynamicQuantize`] and [`Reduce`] are the casts and reductions around it. The reader
+//! of a file format builds its weights with [`source`].
 //!
 //! The crate builds with no GPU toolkit: the driver and the compiler are loaded at run time.
 

@@ -30,9 +30,9 @@ pub use crate::weight::{Outline, Placement, read_codes, read_floats};
 
 /// A block of a weight's rows, for a source to fill: `value = ((code - zero) * scale + offset) * global`.
 ///
-/// Each slice is row-major, and is empty if the format has no such part. Rows that share a scale, as those of a block or
-/// of a per-tensor format do, must each be given it. Scales, offsets and their multipliers must be values of the type
-/// that stores them, as [`read_floats`] gives. Neither of these two rules is checked.
+/// Each slice is row-major, and is empty if the format has no such part. Rows that share a scale, as those of a block
+/// or of a per-tensor format do, must each be given it. Scales, offsets and their multipliers must be values of the
+/// type that stores them, as [`read_floats`] gives. Neither of these two rules is checked.
 #[derive(Debug)]
 #[non_exhaustive]
 pub struct Rows<'a> {

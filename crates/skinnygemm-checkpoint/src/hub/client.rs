@@ -1,8 +1,8 @@
 //! The two requests that fetch a file from the hub: a HEAD that describes it, and a GET.
 //!
-//! Hugging Face's hf-hub crate (1.0) cannot stand in for this. It sets no time limit on a body that stalls, does not go on
-//! with a download that broke off, takes an absolute redirect on the hub's own host for the file itself, and does not
-//! expand `~` in `HF_HOME`.
+//! Hugging Face's hf-hub crate (1.0) cannot stand in for this. It sets no time limit on a body that stalls, does not go
+//! on with a download that broke off, takes an absolute redirect on the hub's own host for the file itself, and does
+//! not expand `~` in `HF_HOME`.
 
 use std::fs::File;
 use std::io::{self, Read, Seek};
@@ -140,7 +140,8 @@ impl Client {
         unreachable!("the last attempt returns")
     }
 
-    /// Follows redirects. One that leads to the bytes of a large file describes that itself, which is all that a HEAD wants.
+    /// Follows redirects. One that leads to the bytes of a large file describes that itself, which is all that a HEAD
+    /// wants.
     fn fetch(&self, method: Method, path: &str, from: u64) -> Result<Response<Body>, Failure> {
         let mut uri: Uri = format!("{}{path}", self.endpoint).parse()?;
         for _ in 0..MOST_REDIRECTS {

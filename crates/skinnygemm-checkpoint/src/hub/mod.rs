@@ -36,7 +36,8 @@ impl Model {
         )
     }
 
-    /// The client and what it has learnt of a file that is not in the cache. Every file comes from the commit of the first.
+    /// The client and what it has learnt of a file that is not in the cache. Every file comes from the commit of the
+    /// first.
     fn describe(&self, name: &str) -> Result<Option<(&Client, Description)>, Failure> {
         let Some(client) = self.client.as_ref().filter(|_| !self.cache.is_absent(name)) else { return Ok(None) };
         if let Some(outage) = self.outage.get() {

@@ -1,8 +1,8 @@
 //! Every key that the writers of checkpoints put in a quantization config, and what it means for us.
 //!
-//! They are those of GPTQModel 7.7, AutoGPTQ, AutoAWQ, AutoRound 0.16, compressed-tensors 0.21, ModelOpt 0.49, Quark 0.13
-//! and transformers 5.27. A name means the same wherever it stands: at the top, in the override for a module, in a group,
-//! or in that group's `weights`. What lies within a harmless key is not looked at.
+//! They are those of GPTQModel 7.7, AutoGPTQ, AutoAWQ, AutoRound 0.16, compressed-tensors 0.21, ModelOpt 0.49, Quark
+//! 0.13 and transformers 5.27. A name means the same wherever it stands: at the top, in the override for a module, in a
+//! group, or in that group's `weights`. What lies within a harmless key is not looked at.
 
 use std::collections::{BTreeMap, HashMap};
 use std::sync::LazyLock;

@@ -5,7 +5,8 @@ use crate::json::Object;
 use crate::names::{last_part, layer_of};
 use crate::tensor::{Tensor, Tensors};
 
-/// Models whose layers with [`CONV1D_NAMES`] are `Conv1D`, which stores `[K, N]`. Others use those names for `nn.Linear`.
+/// Models whose layers with [`CONV1D_NAMES`] are `Conv1D`, which stores `[K, N]`. Others use those names for
+/// `nn.Linear`.
 const CONV1D_MODELS: [&str; 5] = ["gpt2", "openai-gpt", "imagegpt", "decision_transformer", "clvp"];
 const CONV1D_NAMES: [&str; 4] = ["c_attn", "q_attn", "c_proj", "c_fc"];
 /// The last parts of the names of the stacks that take the model's hidden state, and of those that give it.

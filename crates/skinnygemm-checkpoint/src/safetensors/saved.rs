@@ -13,8 +13,8 @@ pub(super) const SUFFIX: &str = ".skinnygemm.weight";
 
 struct Saved(Tensor);
 
-/// `save_pretrained` puts one value under the usual name of a saved weight. It is there for its wrong shape, which stops
-/// a loader that does not know saved weights from making up random ones.
+/// `save_pretrained` puts one value under the usual name of a saved weight. It is there for its wrong shape, which
+/// stops a loader that does not know saved weights from making up random ones.
 pub(super) fn is_placeholder(tensor: &Tensor, codes: &Tensor) -> bool {
     let layer = codes.name.strip_suffix(SUFFIX);
     layer.is_some() && layer == tensor.name.strip_suffix(".weight") && tensor.shape == [1]

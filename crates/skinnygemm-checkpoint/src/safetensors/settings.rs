@@ -57,7 +57,8 @@ pub(super) enum Method {
 pub(super) struct Settings {
     pub method: Option<Method>,
     pub keys: Object,
-    // What each dialect makes of the keys. That is worked out for the first of its layers, as there may be many of both.
+    // What each dialect makes of the keys. That is worked out for the first of its layers, as there may be many of
+    // both.
     pub gptq: OnceCell<Result<gptq::Options>>,
     pub compressed: OnceCell<Result<Vec<compressed::Scheme>>>,
     pub block_size: OnceCell<Result<Option<[usize; 2]>>>,

@@ -10,6 +10,7 @@ use serde_json::{Value, json};
 use crate::{command, folder_with, json_of, refused, rows, run};
 
 const TABLE_V1: &str = include_str!("../../../../fixtures/tuned-v1.csv");
+const TILE_TABLE_V1: &str = include_str!("../../../../fixtures/tuned-v1-tile.csv");
 const RECORD_V1: &str = include_str!("../../../../fixtures/recorded-v1.csv");
 const AITER: &str = "M,N,K,bias,dtype,outdtype,scaleAB,bpreshuffle\n\
     4,32,8192,False,torch.bfloat16,torch.float32,False,False\n\
@@ -86,6 +87,41 @@ fn a_table_reads_the_same_however_it_was_saved() {
             json!({ "strips": 2, "warps": 4, "depth": 2, "split": 2, "step": 128 })
         );
     }
+}
+
+#[test]
+fn the_tile_rows_of_version_1_select_the_same_configurations() {
+    let tile = |[specialized, tokens, warps, strips, split, blocks_per_sm, rounds]: [u32; 7]| {
+        json!({
+            "specialized": specialized, "tokens": tokens, "warps": warps, "strips": strips, "split": split,
+            "blocks_per_sm": blocks_per_sm, "rounds": rounds,
+        })
+    };
+    let expected = [
+        ("--target sm_90a --k 4096 --m 64", tile([1, 64, 8, 1, 1, 2, 1])),
+        ("--target sm_90a --k 4096 --m 64 --format int8", tile([1, 32, 4, 2, 2, 1, 0])),
+        // These two were on the other `wgmma` kernel, and the next two on `mma.sync`.
+        ("--target sm_90a --k 4096 --m 16", tile([1, 16, 4, 2, 3, 2, 0])),
+        ("--target sm_90a --k 4096 --m 64 --format q4_k", tile([1, 64, 8, 1, 1, 1, 1])),
+        ("--target sm_90a --k 4092 --m 64", tile([0, 32, 4, 1, 1, 1, 1])),
+        ("--target sm_89 --k 4096 --m 64", tile([0, 64, 4, 1, 1, 2, 0])),
+        ("--target gfx942 --k 4096 --m 64 --dtype f32 --format f32", json!({ "tokens": 16, "split": 2, "f32": 1 })),
+    ];
+    for (i, bytes) in variants(TILE_TABLE_V1).iter().enumerate() {
+        for (arguments, config) in &expected {
+            let result = explained(&format!("--n 4096 {arguments}"), bytes);
+            assert_eq!(columns(&result, &["source", "config"]), json!([["table", config]]), "variant {i}: {arguments}");
+        }
+    }
+}
+
+#[test]
+fn a_row_of_version_2_is_not_migrated() {
+    let row = |config| format!("{TABLE_V1}2,sm_90a,132,4096,4096,bf16,bf16,int4,none,64,64,tile,{config}");
+    let explain = |config| explained("--target sm_90a --m 64 --n 4096 --k 4096", row(config).as_bytes());
+    assert_eq!(explain("fed=1")["rows"][0]["source"], "rule");
+    let multistage = &explain("specialized=0 warps=4")["rows"][0];
+    assert_eq!([&multistage["source"], &multistage["config"]["specialized"]], [&json!("table"), &json!(0)]);
 }
 
 #[test]

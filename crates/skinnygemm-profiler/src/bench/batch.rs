@@ -32,12 +32,27 @@ pub struct Batch {
     standards: Vec<Standard>,
 }
 
+/// The standard deviation of x.
+fn deviation(dtype: DType) -> f32 {
+    if dtype.is_float() { 1.0 } else { 32.0 }
+}
+
 impl Batch {
     /// With random values.
     pub fn new(signature: &Signature, device: Device) -> Result<Self> {
-        let Signature { sizes: [m, n, k], dtype, out_dtype, traits, .. } = *signature;
-        let mut x_values = data::normal_values(m * k, if dtype.is_float() { 1.0 } else { 32.0 }, dtype, 2);
-        let x = data::tensor(&x_values, dtype, &[m, k], device)?;
+        let Signature { sizes: [m, _, k], dtype, .. } = *signature;
+        let x_values = data::normal_values(m * k, deviation(dtype), dtype, 2);
+        Self::with_x(signature, data::tensor(&x_values, dtype, &[m, k], device)?, x_values)
+    }
+
+    /// Quicker to make, for a call that is timed and never verified.
+    pub(crate) fn for_timing(signature: &Signature, device: Device) -> Result<Self> {
+        let Signature { sizes: [m, _, k], dtype, .. } = *signature;
+        Self::with_x(signature, data::periodic_tensor(deviation(dtype), dtype, [m, k], device)?, Vec::new())
+    }
+
+    fn with_x(signature: &Signature, x: Tensor, mut x_values: Vec<f32>) -> Result<Self> {
+        let (Signature { sizes: [m, n, k], dtype, out_dtype, traits, .. }, device) = (*signature, x.device());
         let scale_shape = match traits.x_group {
             Some(size) => Some(vec![m, k.div_ceil(size)]),
             None if traits.row_scales => Some(vec![m, 1]),
@@ -103,8 +118,8 @@ impl Batch {
         self.with_call(weight, kernel, |call, out| call.stream(stream).run_into(out.view_mut()))
     }
 
-    /// Runs once into a poisoned output. Gives the relative error, or what is wrong. After a first candidate of the same
-    /// precision, the error is that one's.
+    /// Runs once into a poisoned output. Gives the relative error, or what is wrong. After a first candidate of the
+    /// same precision, the error is that one's.
     pub fn verify(
         &mut self,
         (weight, values): (&Operand, &Values),

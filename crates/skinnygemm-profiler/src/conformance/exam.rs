@@ -10,13 +10,14 @@ use super::guarded::Failure;
 use crate::choice::{Choice, split};
 use crate::parallel;
 
-/// How the configurations of the fed tile kernel start.
-pub const FED: &str = "tile:fed=1";
+/// How the configurations of the warp-specialized kernel start.
+pub const SPECIALIZED: &str = "tile:specialized=1";
 
 /// Which ways of running a case are tried.
 #[derive(Clone, Debug)]
 pub enum Coverage {
-    /// The rule's choice, and the best configuration of each other kernel. The tile kernel counts twice: fed, and not.
+    /// The rule's choice, and the best configuration of each other kernel. On a real card, each of the two kernels
+    /// that are called `tile` counts.
     Kernels,
     /// The best configuration of this kernel.
     Only(&'static str),
@@ -49,12 +50,17 @@ fn spread(mut all: Vec<String>, seed: u64, most: usize) -> Vec<String> {
 }
 
 impl Coverage {
-    fn choose(&self, plan: &Plan, seed: u64) -> Vec<String> {
+    fn choose(&self, plan: &Plan, seed: u64, device: Device) -> Vec<String> {
         let mut all = plan.candidates.clone();
         match *self {
             Coverage::Kernels => {
                 let mut seen = HashSet::new();
-                all.retain(|it| seen.insert((split(it).0.to_owned(), it.starts_with(FED))));
+                all.retain(|it| {
+                    seen.insert((
+                        split(it).0.to_owned(),
+                        matches!(device, Device::Cuda(_)) && it.starts_with(SPECIALIZED),
+                    ))
+                });
                 all
             }
             Coverage::Starting(start, most) => {
@@ -139,7 +145,7 @@ impl Exam {
         mut check: impl FnMut(&str) -> Result<(), Failure>,
     ) -> Result<(), Failure> {
         let whole = plan(None)?;
-        let candidates = self.coverage.choose(&whole, seed);
+        let candidates = self.coverage.choose(&whole, seed, self.device);
         if let Coverage::Chosen(choice) = &self.coverage {
             parallel::preload(&candidates.iter().flat_map(|it| plan(Some(it))).collect::<Vec<_>>(), self.device);
             let declined = |(kernel, why): (&str, _)| Verdict {

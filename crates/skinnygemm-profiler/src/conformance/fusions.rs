@@ -65,7 +65,8 @@ pub fn ragged() -> Vec<Case> {
     ]
 }
 
-/// The same for what no matrix instruction takes: f32, f16 against bf16, a short group, and a gate that ends within a strip.
+/// Ragged shapes for what no matrix instruction takes: f32, f16 against bf16, a short group, and a gate that ends
+/// within a strip.
 pub fn ragged_floats() -> Vec<Case> {
     let case = |m, dtype, format| Case { fill: Fill::Integers, ..Case::new([m, 290, 1100], dtype, format) };
     let gated = |case| Case { activation: Some(Activation::SwiGlu), ..case };
@@ -77,20 +78,21 @@ pub fn ragged_floats() -> Vec<Case> {
         gated(case(18, BF16, "int4")),
         gated(Case { k: 1099, ..case(4, BF16, "f32") }),
         Case { x_scale: Some(Multiplier::Groups(F32, 100)), ..case(17, E4M3FN, "f32") },
-        // Two lines of blocks, the last of which has one to spare.
+        // More work tiles than blocks.
         Case { n: 131_150, k: 8, batch_invariant: true, ..case(1, F32, "f32") },
     ]
 }
 
-/// More jobs than a card takes at once, so that a block of the tile kernel has several.
-pub fn many_jobs() -> Vec<Case> {
+/// More work tiles than a card takes at once, so that a block has several.
+pub fn many_tiles() -> Vec<Case> {
     let case = |sizes, format| Case { fill: Fill::Integers, out_dtype: BF16, ..Case::new(sizes, BF16, format) };
     let strided = Case { x: Arrangement::padded(3), ..case([17, 70_003, 72], "int8") };
     vec![case([17, 70_003, 136], "int4"), strided, case([4400, 1100, 8], "bf16").with_bias(F32, &[1100])]
 }
 
-/// For the fed tile kernel: each way to bring a weight, to scale it and to store the result. `n` is a multiple of 32.
-pub fn fed(n: usize) -> Vec<Case> {
+/// For the warp-specialized kernel: each way to bring a weight, to scale it and to store the result. `n` is a multiple
+/// of 32.
+pub fn specialized(n: usize) -> Vec<Case> {
     let case = |m, dtype, format| Case { out_dtype: BF16, ..Case::new([m, n - 8, 464], dtype, format) };
     // Among millions of random short FP8 sums, a few lie outside their bound, alike in each configuration.
     let exact = |m, dtype, format| Case { fill: Fill::Integers, ..case(m, dtype, format) };
@@ -108,5 +110,14 @@ pub fn fed(n: usize) -> Vec<Case> {
         Case { out_dtype: F32, ..case(70, BF16, "nvfp4") },
         gated(case(130, BF16, "mxfp4")),
         gated(Case { borrowed: None, ..case(65, F16, "f16") }),
+        Case { k: 768, ..case(100, BF16, "q4_k") },
+        gated(Case { k: 768, ..case(40, F16, "q6_k") }),
+        case(75, BF16, "int5-g32-sf16-of16"),
+        exact(20, I8, "int6-g64"),
+        // Steps start within these groups, and within their super-groups.
+        case(7, BF16, "int4-g96-asym-sf32"),
+        Case { k: 576, ..case(80, F16, "int4-g48-si8-oi8-super192") },
+        Case { batch_invariant: true, ..case(50, BF16, "int4") },
+        gated(Case { batch_invariant: true, ..case(35, BF16, "bf16") }),
     ]
 }

@@ -16,7 +16,7 @@ mod weights;
 
 pub use arrangement::Arrangement;
 pub use case::{Bias, Case, Fill, Fixed, Multiplier};
-pub use exam::{Coverage, Exam, FED, Status, Verdict, kernels};
+pub use exam::{Coverage, Exam, SPECIALIZED, Status, Verdict, kernels};
 pub use guarded::Failure;
 pub(crate) use guarded::Guarded;
 pub use run::{examine, run};

@@ -47,7 +47,7 @@ fn constant(source: &Source, name: &str) -> String {
     value.map_or("", |it| it.0.trim_start_matches("sg::Type::")).into()
 }
 
-/// The start of the name of the matrix instruction that a skinny or tile kernel is meant to have.
+/// The start of the name of the matrix instruction that a skinny or multistage kernel is meant to have.
 fn matrix_instruction(source: &Source, target: &str) -> String {
     let (x, half, bytes) = (constant(source, "kX"), constant(source, "kHalf"), constant(source, "kBytes") == "true");
     let fp8 = if x.starts_with("e4m3") { "fp8" } else { "bf8" };
@@ -74,11 +74,13 @@ fn check_instructions(source: &Source, target: &str, code: &str) -> Result<(), F
         "gfx1201" => "TH_LOAD_NT",
         _ => " slc",
     };
-    let multiplies = ["skinnygemm_skinny", "skinnygemm_tile"].contains(&&*source.entry());
+    let multiplies = ["skinnygemm_skinny", "skinnygemm_multistage"].contains(&&*source.entry());
     if multiplies {
         has(&[&matrix_instruction(source, target)])?;
     }
-    if constant(source, "kWeightVectors") == "true" || !["", "0"].contains(&&*constant(source, "kBits")) {
+    if constant(source, "kWeightVectors") == "true"
+        || !["", "sg::Element::dense"].contains(&&*constant(source, "kElement"))
+    {
         // Outside a ring, only a `Weight` is read past the caches.
         has(&[wide, if multiplies || constant(source, "kOwned") != "false" { streaming } else { "" }])?;
     }

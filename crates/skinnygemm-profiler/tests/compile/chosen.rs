@@ -10,7 +10,7 @@ use skinnygemm_profiler::bench::LAYER_SHAPES;
 
 /// Beside the benchmark's layers: small models, an output head, a router, and a K that leaves rows unaligned.
 const OTHER_SHAPES: [[usize; 2]; 6] = [[576, 576], [1536, 576], [18944, 3584], [128256, 4096], [32, 8192], [2304, 771]];
-pub const KINDS: [(DType, &str, bool); 20] = [
+pub const KINDS: [(DType, &str, bool); 21] = [
     (BF16, "int4", false),
     (F16, "int4-g32-asym", false),
     (BF16, "int4-g16-asym-sf32", false),
@@ -31,6 +31,7 @@ pub const KINDS: [(DType, &str, bool); 20] = [
     (F32, "f32", true),
     (F16, "bf16", false),
     (F32, "q4_k", false),
+    (F16, "q6_k", false),
 ];
 
 pub fn chosen(target: Target, (dtype, format, borrowed): (DType, &str, bool)) -> HashSet<Source> {

@@ -4,7 +4,8 @@
 //! Without NVRTC, NVIDIA's tests are reported as ignored, unless `SKINNYGEMM_CUDA_LIBS` says where it should be. AMD's
 //! need hipRTC, and LLVM's programs in the folder that `SKINNYGEMM_TEST_LLVM` names.
 //!
-//! `SKINNYGEMM_TEST_OLD_NVRTC` names the folder of an NVRTC from the start of CUDA 12. With that, kernels must only compile.
+//! `SKINNYGEMM_TEST_OLD_NVRTC` names the folder of an NVRTC from the start of CUDA 12. With that, kernels must only
+//! compile.
 //!
 //! The core [set](sample) has every pair of a kernel's constants, and every constant on every target.
 
@@ -51,10 +52,11 @@ fn kernels(target: Target) -> Vec<Source> {
     sources
 }
 
-/// The target and each line of the stub that gives a constant. Those of different kernel families never match.
+/// The target and each line of the stub that gives a constant, apart from the layout of shared memory, which follows
+/// from those. Those of different kernel families never match.
 fn settings(target: Target, source: &Source) -> Vec<String> {
     let (entry, text, target) = (source.entry(), source.text(), target.to_string());
-    let constants = text.lines().filter(|line| line.contains("constexpr"));
+    let constants = text.lines().filter(|line| line.starts_with("  static constexpr"));
     constants.chain([&*target]).map(|setting| format!("{entry} {setting}")).collect()
 }
 

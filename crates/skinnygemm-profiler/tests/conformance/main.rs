@@ -1,8 +1,8 @@
 //! The conformance suite, on the CPU, on the host model of several GPU targets, and on every GPU present.
 //!
-//! Without a GPU its tests are reported as ignored, and the host models and qemu run a [set](sample). Slow devices get the
-//! large shapes with fewer rows, unless `SKINNYGEMM_TEST_FULL` is set, which also runs the tests of offsets past 2³¹ on
-//! the CPU.
+//! Without a GPU its tests are reported as ignored, and the host models and qemu run a [set](sample). Slow devices get
+//! the large shapes with fewer rows, unless `SKINNYGEMM_TEST_FULL` is set, which also runs the tests of offsets past
+//! 2³¹ on the CPU.
 
 mod behaviour;
 mod invariance;
@@ -14,7 +14,7 @@ use sample::Set;
 use skinnygemm::internal::code::resized;
 use skinnygemm::{DType, Device, Target};
 use skinnygemm_profiler::conformance::{
-    self, Arrangement, Case, Coverage, Exam, FED, Failure, catalog, conversions, fusions, matrix, reductions,
+    self, Arrangement, Case, Coverage, Exam, Failure, SPECIALIZED, catalog, conversions, fusions, matrix, reductions,
 };
 
 /// The configurations of a kernel are dealt out to this many tests, which compile side by side.
@@ -112,7 +112,7 @@ fn trials(subject: Subject, full: bool) -> Vec<Trial> {
     );
     add("narrow_faults", catalog::BATCHES.map(matrix::known_faults).concat(), 8);
     add("narrow_shapes", matrix::peer_shapes(), 1);
-    // The second host model adds the tile kernel on `mma.sync`, and the FP8 instructions, which the rule chooses there.
+    // The second host model adds the multistage kernel with FP8 instructions.
     let differs = |case: &Case| subject.is_main || case.dtype == DType::E4M3FN;
     let is_amd_model = device.to_string().contains("gfx");
     add("pairs", matrix::pairs().into_iter().filter(differs).collect(), 8);
@@ -129,11 +129,11 @@ fn trials(subject: Subject, full: bool) -> Vec<Trial> {
         let per_trial = if device == Device::Cpu { 100 } else { 10 };
         add("random_fusions", (0..subject.random_cases / 3).map(fusions::random).collect(), per_trial);
     }
-    // AMD's targets have no BLAS, and a block of theirs takes one job.
+    // AMD's targets have no BLAS, and a block of theirs takes one work tile.
     if subject.is_main && device != Device::Cpu && !is_amd_model {
-        trials.push(trial(subject, "many_jobs", fusions::many_jobs(), Coverage::Only("tile")));
+        trials.push(trial(subject, "many_tiles", fusions::many_tiles(), Coverage::Only("tile")));
     }
-    trials.extend(fed_trials(subject));
+    trials.extend(specialized_trials(subject));
     if is_amd_model || matches!(device, Device::Hip(_)) {
         for (i, case) in fusions::ragged_floats().into_iter().enumerate() {
             trials.push(trial(subject, &format!("floats_{i}"), vec![case], Coverage::Configurations(1)));
@@ -168,17 +168,18 @@ fn trials(subject: Subject, full: bool) -> Vec<Trial> {
     trials
 }
 
-/// Each block has several jobs: on a model because its card is small, and on a real one because the layer is wide.
-fn fed_trials(subject: Subject) -> Vec<Trial> {
+/// Each block has several work tiles: on a model because its card is small, and on a real one because the layer is
+/// wide.
+fn specialized_trials(subject: Subject) -> Vec<Trial> {
     let Some(target) = subject.device.target().ok().filter(|it| it.to_string() == "sm_90a") else { return Vec::new() };
     let (devices, sizes, count) = match subject.device {
         Device::HostModel(_) => ([Device::HostModel(resized(target, 2).unwrap()), subject.device], [544, 288], 3),
         card => ([card; 2], [40_000, 288], 8),
     };
     let of_size = |(device, n): (Device, usize)| {
-        fusions::fed(n).into_iter().enumerate().map(move |(i, case)| {
-            let run = move || Ok(conformance::run(&case, device, Coverage::Starting(FED, count)).map(drop)?);
-            Trial::test(format!("{}::fed_{n}_{i:02}", subject.device), run)
+        fusions::specialized(n).into_iter().enumerate().map(move |(i, case)| {
+            let run = move || Ok(conformance::run(&case, device, Coverage::Starting(SPECIALIZED, count)).map(drop)?);
+            Trial::test(format!("{}::specialized_{n}_{i:02}", subject.device), run)
         })
     };
     devices.into_iter().zip(sizes).flat_map(of_size).collect()

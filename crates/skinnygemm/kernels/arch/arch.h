@@ -1,4 +1,4 @@
-// The primitives that kernels are written in. Each target's header defines all of them; nvidia.h documents them.
+// The primitives that kernels are written in. Each target's header defines all of them; those in nvidia/ document them.
 #pragma once
 
 namespace sg {
@@ -32,8 +32,10 @@ constexpr Isa kIsa = Isa::SG_AMD;
 constexpr Isa kIsa = Isa::nvidia;
 #endif
 
-// A warp is 32 lanes on every target. A wave of 64 holds two, which must reach each collective primitive together.
-constexpr u32 kLanes = 32, kWarpsPerWave = Isa::cdna2 <= kIsa && kIsa <= Isa::cdna4 ? 2 : 1, kWave = kWarpsPerWave * kLanes;
+// A warp is 32 lanes on every target. The halves of a wave64 are two, which must reach each collective primitive
+// together.
+constexpr u32 kLanes = 32, kWarpsPerWave = Isa::cdna2 <= kIsa && kIsa <= Isa::cdna4 ? 2 : 1;
+constexpr u32 kWave = kWarpsPerWave * kLanes;
 
 // The flavour of FP8 that the instructions take, if there are any.
 constexpr bool kIsFnuz = kIsa == Isa::cdna3;
@@ -45,17 +47,19 @@ struct Words {
   u32 word[kCount];
 };
 
-// A lane's share of the 16 x 16 sums of MFMA or WMMA.
+// A lane's share of the 16 x 16 accumulators of MFMA or WMMA.
 constexpr u32 kResults = 256 / kWave;
 }  // namespace amd
 }  // namespace sg
 
 #if defined(SG_HOST_MODEL)
 #include "arch/host/core.h"
+#include "arch/host/cluster.h"
 #elif defined(SG_AMD)
 #include "arch/amd/core.h"
 #else
 #include "arch/nvidia/core.h"
+#include "arch/nvidia/cluster.h"
 #endif
 
 #ifdef SG_AMD

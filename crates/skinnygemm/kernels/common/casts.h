@@ -11,7 +11,7 @@ constexpr i128 kHighest = (i128(1) << (bits_of(kType) - is_signed(kType) - (kTyp
 template <Type kType>
 constexpr i128 kLowest = is_signed(kType) ? -kHighest<kType> - 1 : 0;
 
-// Gives a float, a double, or an integer.
+// The value of an element, as a float, a double, or an integer.
 template <Type kType>
 SG_DEVICE auto to_value(Word<size_of(kType)> bits) {
   constexpr u32 kSpare = 64 - bits_of(kType);
@@ -22,7 +22,7 @@ SG_DEVICE auto to_value(Word<size_of(kType)> bits) {
   else return Either<size_of(kType) >= 4, u64, int>(u64(bits) << kSpare >> kSpare);
 }
 
-// Rounded to odd, so that rounding it again to fewer bits is like rounding once.
+// A value in f32, rounded to odd, so that rounding it again to fewer bits is like rounding once.
 SG_DEVICE float to_odd(float value) { return value; }
 
 SG_DEVICE float to_odd(double value) {

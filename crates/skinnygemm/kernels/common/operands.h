@@ -56,6 +56,7 @@ struct Planes {
   const u8* zeros;
 };
 
+// The planes that few formats have. They come later among the arguments.
 struct MorePlanes {
   const u8* offsets;
   const u8* high;
@@ -81,14 +82,5 @@ struct LinearArgs {
   Factor x_scale, weight_scale, out_scale;
   RowAxes x_axes, out_axes, bias_axes, x_scale_axes, residual_axes;
 };
-
-// The rows of the weight that make one output. Those of a gated activation lie N / 2 apart.
-template <class C>
-constexpr u32 kParts = C::kGated ? 2 : 1;
-
-template <class C>
-SG_DEVICE u32 outputs(const LinearArgs& args) {
-  return args.n / kParts<C>;
-}
 
 }  // namespace sg

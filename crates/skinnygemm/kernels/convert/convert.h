@@ -10,7 +10,7 @@ namespace sg {
 struct ConvertArgs {
   u8* data[4];
   u64 items, line;
-  // Where the scale is a number.
+  // The scale, where that is a number and no operand.
   float scale;
   u32 padding;
   Walk<4> walk;
@@ -73,7 +73,7 @@ SG_DEVICE Word<size_of(C::kOut)> convert_one(Word<size_of(C::kIn)> bits, Grid gr
   }
 }
 
-// For what is rare: the end of a line, or an extreme scale.
+// Converts element by element what is rare: the end of a line, or an extreme scale.
 template <class C>
 SG_DEVICE void convert_singly(const ConvertArgs& args, const i64 (&at)[4], u32 count) {
   constexpr u32 kIn = size_of(C::kIn), kOut = size_of(C::kOut);
@@ -84,7 +84,6 @@ SG_DEVICE void convert_singly(const ConvertArgs& args, const i64 (&at)[4], u32 c
   }
 }
 
-// C::kUniform says that a line has one scale, and C::kFlat that there is also only one line, which is contiguous.
 template <class C>
 SG_DEVICE void convert(const ConvertArgs& args) {
   constexpr u32 kThreads = C::kWarps * kLanes, kIn = size_of(C::kIn), kOut = size_of(C::kOut);

@@ -1,10 +1,7 @@
 // From f32 sums to the output: the one place where a result is rounded.
-//
-// C supplies kScaled (there may be multipliers), kFused (there may be an activation or a residual), kGated, and
-// kByteOut, which is the output type if that is FP8.
 #pragma once
 
-#include "common/operands.h"
+#include "gemm/config.h"
 
 namespace sg {
 
@@ -72,8 +69,8 @@ SG_DEVICE float shrink_for(float weight_scale) { return magnitude_of(weight_scal
 template <class C, u32 kCount>
 using Run = float[kParts<C>][kCount];
 
-// For every kApart-th output from column `first` on, as far as the result reaches. With kSharedBias, which every token
-// must have the same, the bias is read once.
+// Finishes kCount outputs of a token: every kApart-th from column `first` on, as far as the result reaches.
+// With kSharedBias the bias is read once, so every token must have the same.
 template <class C, u32 kCount, bool kSharedBias, u32 kApart = 1>
 class Epilogue {
   const LinearArgs& args;
@@ -106,7 +103,7 @@ class Epilogue {
     }
   }
 
-  // For sums that were made with `shrink_for`.
+  // Makes up for weights that were multiplied by `shrink_for`.
   SG_DEVICE void undo_shrinking() {
     SG_UNROLL
     for (u32 j = 0; j < kParts<C> * kCount; j++) {
@@ -119,7 +116,7 @@ class Epilogue {
     return C::kScaled && !args.x_group ? args.x_scale.at(args.x_scale.row(args.x_scale_axes, token), 0) : 1.0f;
   }
 
-  // As far as the bias.
+  // Applies the scales of the weight and of x, and adds the bias.
   SG_DEVICE void scale(u32 token, float x_scale, Run<C, kCount>& run) const {
     SG_UNROLL
     for (u32 part = 0; part < kParts<C>; part++) {
@@ -132,7 +129,8 @@ class Epilogue {
     }
   }
 
-  // The rest, for several tokens at once. It leaves in the first part of each run what is to be rounded.
+  // Follows `scale` with the activation, the residual and the scale of the result, for several tokens at once. It
+  // leaves in the first part of each run what is to be rounded.
   template <u32 kTokens>
   SG_DEVICE void conclude(const u32 (&tokens)[kTokens], Run<C, kCount> (&runs)[kTokens]) const {
     const auto at = [&](u32 j) -> float& { return runs[j / kCount][0][j % kCount]; };

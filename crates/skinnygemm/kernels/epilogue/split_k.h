@@ -1,13 +1,14 @@
-// Adds the partial sums of a block's warps, then of a cluster's blocks, in a fixed order, and finishes them.
+// The split-K reduction of the skinny kernel. It adds the accumulators of a block's warps, then of a cluster's blocks,
+// in a fixed order, and finishes the sums.
 #pragma once
 
 #include "epilogue/epilogue.h"
 #include "format/packed.h"
-#include "pipeline/x_loader.h"
+#include "pipeline/scheduler.h"
 
 namespace sg {
 
-// Adds `count` runs of four floats that lie `stride` bytes apart.
+// Adds kCount runs of four floats that lie `stride` bytes apart.
 template <u32 kCount>
 SG_DEVICE void add_runs(float (&total)[4], u32 first, u32 stride) {
   SG_UNROLL
@@ -18,75 +19,82 @@ SG_DEVICE void add_runs(float (&total)[4], u32 first, u32 stride) {
   }
 }
 
-// A run is four consecutive outputs of one token. Block `run % kSplit` of the cluster finishes it.
-//
-// Shared memory holds `warp_bytes` for each warp and then, in a cluster, the mailbox and an inbox of
-// [run / kSplit][part][sender].
+// A run is four consecutive outputs of one token. Block `run % kSplit` of the cluster finishes it, and the others send
+// their sums to its `Smem::Inbox`, where an mbarrier counts the bytes.
 template <class C>
 class SplitKEpilogue {
-  static constexpr u32 kThreads = C::kWarps * kLanes, kRunsPerToken = C::kStrips * kStripRows / kParts<C> / 4;
-  static_assert(C::kSumPitch >= kRunsPerToken * kParts<C> * sizeof(Vector));
+  using Sums = typename C::Smem::Sums;
+  using Inbox = typename C::Smem::Inbox;
+  static constexpr u32 kSplit = C::kMostSplit, kThreads = C::kWarps * kLanes;
+  static constexpr u32 kRunsPerToken = C::kStrips * kStripRows / kParts<C> / 4;
 
-  const u32 warp_bytes, tokens, rank;
+  const GemmArgs& args;
+  const WorkTile<C> tile;
+  const u32 tokens, rank;
 
   SG_DEVICE u32 runs() const { return tokens * kRunsPerToken; }
-  SG_DEVICE u32 mailbox() const { return shared_memory() + C::kWarps * warp_bytes; }
+  SG_DEVICE u32 mbarrier() const { return shared_memory() + args.staging_at + C::Smem::Barriers::at(); }
   SG_DEVICE u32 inbox(u32 run, u32 part, u32 sender) const {
-    return mailbox() + (1 + (run / C::kSplit * kParts<C> + part) * C::kSplit + sender) * sizeof(Vector);
+    return shared_memory() + args.staging_at + Inbox::at(run / kSplit, part, sender);
+  }
+
+  SG_DEVICE void finish_run(u32 run, Run<C, 4>& totals) const {
+    const u32 token = run / kRunsPerToken, place = run % kRunsPerToken;
+    finish<C>(args.linear, tile.first_token + token, tile.first_output() + place * 4, totals);
   }
 
  public:
-  SG_DEVICE SplitKEpilogue(u32 warp_bytes, u32 tokens, u32 rank) : warp_bytes(warp_bytes), tokens(tokens), rank(rank) {
-    if constexpr (C::kSplit > 1) {
-      if (thread_index() == 0) open_mailbox(mailbox());
+  SG_DEVICE SplitKEpilogue(const GemmArgs& args, WorkTile<C> tile, u32 rank)
+      : args(args), tile(tile), tokens(tile.tokens(args.linear)), rank(rank) {
+    if constexpr (kSplit > 1) {
+      if (thread_index() == 0) mbarrier_init(mbarrier(), 1);
       sync_warp();
       cluster_arrive();
     }
   }
 
-  SG_DEVICE void run(const LinearArgs& args, const Accumulators<C>& sums, u32 first_row, u32 first_token) const {
-    const u32 thread = fragment_thread(), lane = thread % kLanes, mine = shared_memory() + thread / kLanes * warp_bytes;
+  SG_DEVICE void run(const Accumulators<C>& sums) const {
+    const u32 thread = fragment_thread(), lane = thread % kLanes;
+    const u32 mine = shared_memory() + thread / kLanes * args.warp_pitch;
     SG_UNROLL
-    for (u32 t = 0; t < C::kTokenFragments; t++) {
+    for (u32 t = 0; t < kFragments<C>; t++) {
       SG_UNROLL
       for (u32 i = 0; i < 4; i++) {
-        const u32 token = t * kFragmentTokens + lane % 4 * 2 + i % 2;
-        const u32 at = mine + token * C::kSumPitch + (lane / 4 + i / 2 * 8) * sizeof(float);
+        const u32 token = t * kFragmentTokens + lane % 4 * 2 + i % 2, at = mine + Sums::at(token, lane / 4 + i / 2 * 8);
         SG_UNROLL
         for (u32 s = 0; s < C::kStrips; s++)
-          if (token < tokens) shared<float>(at + s * kStripRows * sizeof(float)) = sums[s][t][i];
+          if (token < tokens) shared<float>(at + Sums::offset(0, s * kStripRows)) = sums[s][t][i];
       }
     }
-    if constexpr (C::kSplit > 1) cluster_wait();
+    if constexpr (kSplit > 1) cluster_wait();
     sync_block();
-    if constexpr (C::kSplit > 1) {
-      const u32 own_runs = (runs() + C::kSplit - 1 - rank) / C::kSplit;
-      if (thread == kThreads - 1) expect_bytes(mailbox(), own_runs * kParts<C> * C::kSplit * sizeof(Vector));
+    if constexpr (kSplit > 1) {
+      const u32 own_runs = (runs() + kSplit - 1 - rank) / kSplit;
+      if (thread == kThreads - 1) mbarrier_arrive_expect_tx(mbarrier(), Inbox::offset(own_runs));
     }
 
     Run<C, 4> totals;
     SG_NO_UNROLL
     for (u32 run = thread; run < runs(); run += kThreads) {
-      const u32 token = run / kRunsPerToken, place = run % kRunsPerToken;
       SG_UNROLL
       for (u32 part = 0; part < kParts<C>; part++) {
         float(&total)[4] = totals[part];
-        const u32 first = shared_memory() + token * C::kSumPitch + run_at<C>(place, part) * sizeof(Vector);
-        add_runs<C::kWarps>(total, first, warp_bytes);
-        if constexpr (C::kSplit > 1)
-          st_async(run % C::kSplit, mailbox(), inbox(run, part, rank),
-               Vector{{as_bits(total[0]), as_bits(total[1]), as_bits(total[2]), as_bits(total[3])}});
+        const u32 first = shared_memory() + Sums::at(run / kRunsPerToken, 4 * run_at<C>(run % kRunsPerToken, part));
+        add_runs<C::kWarps>(total, first, args.warp_pitch);
+        if constexpr (kSplit > 1)
+          st_async(run % kSplit, mbarrier(), inbox(run, part, rank),
+                   Vector{{as_bits(total[0]), as_bits(total[1]), as_bits(total[2]), as_bits(total[3])}});
       }
-      if constexpr (C::kSplit == 1) finish<C>(args, first_token + token, first_row + place * 4, totals);
+      if constexpr (kSplit == 1) finish_run(run, totals);
     }
-    if constexpr (C::kSplit > 1) {
+    if constexpr (kSplit > 1) {
       SG_NO_UNROLL
-      for (u32 run = thread * C::kSplit + rank; run < runs(); run += kThreads * C::kSplit) {
-        mbarrier_wait_cluster(mailbox());
+      for (u32 run = thread * kSplit + rank; run < runs(); run += kThreads * kSplit) {
+        mbarrier_wait_cluster(mbarrier());
         SG_UNROLL
         for (u32 part = 0; part < kParts<C>; part++)
-          add_runs<C::kSplit>(totals[part], inbox(run, part, 0), sizeof(Vector));
-        finish<C>(args, first_token + run / kRunsPerToken, first_row + run % kRunsPerToken * 4, totals);
+          add_runs<kSplit>(totals[part], inbox(run, part, 0), Inbox::offset(0, 0, 1));
+        finish_run(run, totals);
       }
     }
   }

@@ -1,59 +1,60 @@
-// Takes a job's sums through shared memory to the epilogue: that turns them to lie along N, and lets the blocks of a
-// cluster add theirs in a fixed order.
+// Takes the accumulators of a work tile through shared memory to the epilogue. That turns them to lie along N, and lets
+// the blocks of a split-K cluster add theirs in a fixed order.
 #pragma once
 
 #include "epilogue/epilogue.h"
+#include "format/packed.h"
 #include "pipeline/scheduler.h"
 
 namespace sg {
 
-// A barrier of the kWarps that hold sums.
+// A barrier of the warps that hold accumulators.
 template <class C>
-SG_DEVICE void sync_workers() {
-  if constexpr (C::kProducerWarps > 0) named_barrier_sync(1, C::kWarps * kLanes);
+SG_DEVICE void sync_consumers() {
+  if constexpr (C::kPipeline == Pipeline::warp_specialized) named_barrier_sync(1, C::kWarps * kLanes);
   else sync_block();
 }
 
+// A thread finishes a run of four outputs, for one token after another. `Smem::Sums` holds C::kChunkTokens at a time.
 template <class C>
 class StagedEpilogue {
-  static constexpr u32 kThreads = C::kWarps * kLanes, kRows = C::kWarps * C::kStrips * kStripRows;
-  static constexpr u32 kRunsPerToken = kRows / kParts<C> / 4, kPassTokens = kThreads / kRunsPerToken;
-  // A cluster has room for all its tokens at once. A lone block takes them in chunks, as its rings are in use again.
-  static constexpr u32 kChunkTokens = C::kChunkFragments * kFragmentTokens;
-  // Padded so that tokens fall in different banks.
-  static constexpr u32 kPitch = kRows * sizeof(float) + sizeof(Vector);
+  using Sums = typename C::Smem::Sums;
+  static constexpr u32 kRunsPerToken = C::kTileStrips * kStripRows / kParts<C> / 4;
+  static constexpr u32 kPassTokens = C::kWarps * kLanes / kRunsPerToken, kChunk = C::kChunkTokens / kFragmentTokens;
 
-  const TileArgs& tile;
+  const GemmArgs& gemm;
   const LinearArgs& args;
+  const WorkTile<C> tile;
   const u32 base, place, column;
+
+  SG_DEVICE u32 split() const { return TileScheduler<C>::split(gemm); }
 
   SG_DEVICE void put(const Accumulators<C>& sums, u32 chunk) const {
     const u32 lane = fragment_thread() % kLanes, row = fragment_thread() / kLanes * C::kStrips * kStripRows + lane / 4;
-    const u32 mine = base + lane % 4 * 2 * kPitch + row * sizeof(float);
+    const u32 mine = base + Sums::at(lane % 4 * 2, row);
     SG_UNROLL
-    for (u32 t = 0; t < C::kTokenFragments; t++) {
-      if (t / C::kChunkFragments != chunk) continue;
+    for (u32 t = 0; t < kFragments<C>; t++) {
+      if (t / kChunk != chunk) continue;
       SG_UNROLL
       for (u32 j = 0; j < C::kStrips * 4; j++)
-        shared<float>(mine + (t % C::kChunkFragments * kFragmentTokens + j % 2) * kPitch + j / 2 * 8 * sizeof(float)) =
-            sums[j / 4][t][j % 4];
+        shared<float>(mine + Sums::offset(t % kChunk * kFragmentTokens + j % 2, j / 2 * 8)) = sums[j / 4][t][j % 4];
     }
   }
 
   SG_DEVICE void get(u32 token, Run<C, 4>& run) const {
     SG_UNROLL
     for (u32 part = 0; part < kParts<C>; part++) {
-      const u32 at = base + token * kPitch + run_at<C>(place, part) * sizeof(Vector);
+      const u32 at = base + Sums::at(token, 4 * run_at<C>(place, part));
       Vector shares[C::kMostSplit];
       SG_UNROLL
       for (u32 rank = 0; rank < C::kMostSplit; rank++) {
         if constexpr (C::kMostSplit == 1) shares[rank] = shared<Vector>(at);
-        else if (rank < tile.split) shares[rank] = ld_shared_cluster(rank, at);
+        else if (rank < split()) shares[rank] = ld_shared_cluster(rank, at);
       }
       SG_UNROLL
       for (u32 j = 0; j < C::kMostSplit * 4; j++) {
         if (j < 4) run[part][j] = as_float(shares[0].word[j]);
-        else if (j / 4 < tile.split) run[part][j % 4] += as_float(shares[j / 4].word[j % 4]);
+        else if (j / 4 < split()) run[part][j % 4] += as_float(shares[j / 4].word[j % 4]);
       }
     }
   }
@@ -67,8 +68,9 @@ class StagedEpilogue {
   }
 
   SG_DEVICE void store_plainly(const Epilogue<C, 4, true>& epilogue, u32 first_token, u32 token, u32 tokens) const {
+    // The loads of this many tokens overlap, as far as the registers allow.
     constexpr u32 kTogether = C::kMostSplit > 1 ? 1 : C::kFused && (C::kProducerWarps < 4 || C::kWarps > 8) ? 2 : 4;
-    const u32 stride = kPassTokens * (C::kMostSplit == 1 ? 1 : tile.split);
+    const u32 stride = kPassTokens * split();
     u8* out = args.out.data + (first_token + token) * args.out.row_stride + column * u64(2);
     SG_NO_UNROLL
     for (; token < tokens; token += kTogether * stride) {
@@ -96,38 +98,39 @@ class StagedEpilogue {
   }
 
  public:
-  SG_DEVICE StagedEpilogue(const TileArgs& tile, u32 first_strip)
-      : tile(tile),
-        args(tile.linear),
-        base(shared_memory() + tile.sums_at),
+  SG_DEVICE StagedEpilogue(const GemmArgs& gemm, WorkTile<C> tile)
+      : gemm(gemm),
+        args(gemm.linear),
+        tile(tile),
+        base(shared_memory() + gemm.staging_at),
         place(thread_index() % kRunsPerToken),
-        column(first_strip / kParts<C> * kStripRows + place * 4) {}
+        column(tile.first_output() + place * 4) {}
 
-  // Follows `sync_workers`.
-  SG_DEVICE void run(const Accumulators<C>& sums, u32 first_token, u32 rank) const {
-    const u32 end = min(args.m, first_token + C::kTokenFragments * kFragmentTokens);
+  // `sync_consumers` must come first.
+  SG_DEVICE void run(const Accumulators<C>& sums, u32 rank) const {
+    const u32 end = min(args.m, tile.first_token + C::kTileTokens);
     const u32 own_token = rank * kPassTokens + thread_index() / kRunsPerToken;
     const Epilogue<C, 4, true> epilogue(args, column);
     SG_NO_UNROLL
-    for (u32 chunk = 0; first_token < end; chunk++, first_token += kChunkTokens) {
-      if (chunk > 0) sync_workers<C>();
+    for (u32 chunk = 0, first_token = tile.first_token; first_token < end; chunk++, first_token += C::kChunkTokens) {
+      if (chunk > 0) sync_consumers<C>();
       put(sums, chunk);
-      if constexpr (C::kMostSplit == 1) sync_workers<C>();
+      if constexpr (C::kMostSplit == 1) sync_consumers<C>();
       else cluster_arrive_release(), cluster_wait();
 
-      const u32 tokens = min(end - first_token, kChunkTokens);
+      const u32 tokens = min(end - first_token, C::kChunkTokens);
       if (is_plain()) {
         store_plainly(epilogue, first_token, own_token, tokens);
       } else {
         SG_NO_UNROLL
-        for (u32 token = own_token; token < tokens; token += kPassTokens * tile.split) {
+        for (u32 token = own_token; token < tokens; token += kPassTokens * split()) {
           Run<C, 4> run;
           get(token, run);
           finish<C>(args, first_token + token, column, run);
         }
       }
       sync_warp();
-      if (C::kChunkFragments == C::kTokenFragments) break;
+      if (C::kChunkTokens == C::kTileTokens) break;
     }
     // No block ends while another still reads its sums.
     if constexpr (C::kMostSplit > 1) cluster_arrive(), cluster_wait();

@@ -1,26 +1,49 @@
-// Packed codes to the exact operands of a matrix instruction. C::kHalf is the 16-bit type of the operands.
+// Turns packed codes into numbers: one at a time, or as the exact A operands of a matrix instruction.
 #pragma once
 
 #include "format/packed.h"
-#include "pipeline/rows.h"
 
 namespace sg {
 
-// What the lane's two rows have in one span.
+// Whether a format's codes are floats, and not integers. A new kind of element stops here until this file handles it.
+template <class F>
+SG_DEVICE constexpr bool has_float_codes() {
+  static_assert(F::kElement == Element::integer || F::kElement == Element::floating, "an element without dequantizer");
+  return F::kElement == Element::floating;
+}
+
+// The value of one code, before its scale.
+template <class F>
+SG_DEVICE float value_of(u32 code, u32 zero) {
+  if constexpr (has_float_codes<F>()) return Small<F::kCode>::decode_finite(code);
+  // The bits 0x4b000000 + n are the float 2^23 + n.
+  else return as_float(0x4b000000 | code) - as_float(0x4b000000 | zero);
+}
+
+// Widens bytes 0 and 2 of a word, or with `which` bytes 1 and 3, to an exact pair of f16 or bf16.
+template <Type kByte, Type kHalf>
+SG_DEVICE u32 widen_pair(u32 word, u32 which) {
+  if constexpr (kHalf == Type::f16 && kByte == Type::e5m2) return select_bytes(word, 0, which ? 0x3414 : 0x2404);
+  else if constexpr (kHalf == Type::f16 && kByte == kE4M3 && kHasFp8)
+    return from_e4m3_pair(select_bytes(word, 0, 0x3120) >> 16 * which);
+  else return to_halves<kHalf>(to_float<kByte>(word >> 8 * which), to_float<kByte>(word >> (8 * which + 16)));
+}
+
+// Makes the operands of a lane's two rows within one span. A span is a run of columns that is sure to lie in one group.
 template <class C>
 class Dequantizer {
   using P = Packed<C>;
-  static constexpr bool kF16 = C::kHalf == Type::f16, kFloats = is_float(C::kCode);
+  static constexpr bool kF16 = C::kHalf == Type::f16, kFloats = has_float_codes<C>();
   static constexpr u32 kBoth = 0x00010001, kAll = 0x01010101, kSign = 0x8000;
   static constexpr u32 kMantissa = kF16 ? 10 : 7, kExponentOne = 1 << kMantissa, kBias = kF16 ? 15 : 127;
   // An integer operand is smaller than its code by this power of two. 2^24 / 2^15 and 2^133 / 2^127 are the least that
-  // `integer_pair` can do. With 2^16, the sum of a span cannot overflow whatever x is, and its products are still exact.
-  // Some of AMD's matrix instructions would flush those to zero.
+  // `integer_pair` can do. With 2^16, the sum of a span cannot overflow whatever x is, and its products are still
+  // exact. Some of AMD's matrix instructions would flush those to zero.
   static constexpr u32 kLeastPower = kF16 ? 9 : 6, kPower = kF16 || kIsa != Isa::nvidia ? kLeastPower : 16;
   static constexpr u32 kMultiplier = (2 * kBias + kLeastPower - kPower) * kExponentOne;
   // -kMiddleCode / kShrink, a power of two.
   static constexpr u32 kMiddleOffset = kSign | (C::kBits - 1 + kBias - kPower) * kExponentOne;
-  // Integers as FP8 operands.
+  // Whether integer codes become FP8 operands.
   static constexpr bool kAsFp8 = C::kBytes && !kFloats && is_float(C::kX);
   // What an operand is smaller by than its code. As FP8, an integer counts E4M3's smallest subnormal.
   static constexpr float kShrink = kAsFp8 ? 512 << kIsFnuz : kFloats || C::kBytes ? 1 : 1 << kPower;
@@ -33,7 +56,7 @@ class Dequantizer {
   // A byte under a zero high byte reads, in both types, as that many units of the smallest subnormal. One multiply-add
   // by a large power of two then gives (code - zero) / kShrink with no rounding: the difference has at most 8 bits.
   // The second nibble of a byte is read in place, as 16 times its code, and takes a multiplier 16 times smaller.
-  SG_DEVICE u32 integer_pair(const Tile<C>& tile, u32 word, u32 bit, u32 upper) const {
+  SG_DEVICE u32 integer_pair(const CodeTile<C>& tile, u32 word, u32 bit, u32 upper) const {
     const u32 in_place = P::kHighBits ? 0 : bit % 8;
     const u32 codes = P::kWordBits == 8 ? select_bytes(tile.words.word[word], 0, bit ? 0x4341 : 0x4240)
                       : P::kHighBits    ? tile.codes(word, bit, kBoth)
@@ -41,10 +64,10 @@ class Dequantizer {
     return fma_pairs<C::kHalf>(codes, (kMultiplier - in_place * kExponentOne) * kBoth, offsets[upper]);
   }
 
-  // The exponent and mantissa go to the low end of the 16-bit type's, and a power of two mends the bias.
+  // A code's exponent and mantissa go to the low end of the 16-bit type's, and a power of two mends the bias.
   SG_DEVICE u32 float_pair(u32 word, u32 bit) const {
     using S = Small<C::kCode>;
-    // Its top exponent is one that f16 keeps for infinity.
+    // The top exponent of E5M2FNUZ is one that f16 keeps for infinity.
     if constexpr (kF16 && C::kCode == Type::e5m2fnuz) return widen_pair<C::kCode, C::kHalf>(word, bit / 8);
     const u32 place = kMantissa - S::kMantissa, moved = place >= bit ? word << (place - bit) : word >> (bit - place);
     u32 bits = (moved & ((S::kSign - 1) << place) * kBoth) | (word << (16 - C::kBits - bit) & kSign * kBoth);
@@ -89,7 +112,7 @@ class Dequantizer {
   SG_DEVICE int zero(u32 upper) const { return group.zero(upper); }
 
   // The 16-bit operand of the tile's 16 columns `index`.
-  SG_DEVICE Vector halves(const Tile<C>& tile, u32 index) const {
+  SG_DEVICE Vector halves(const CodeTile<C>& tile, u32 index) const {
     Vector a;
     SG_UNROLL
     for (u32 i = 0; i < 4; i++) {
@@ -100,8 +123,8 @@ class Dequantizer {
     return a;
   }
 
-  // The same, times the scale and plus the offset, rounded once. C::kHalfScales says that 16 bits hold `scale`.
-  SG_DEVICE Vector rounded(const Tile<C>& tile, u32 index) const {
+  // The operand of `halves`, times the scale and plus the offset, rounded once.
+  SG_DEVICE Vector rounded(const CodeTile<C>& tile, u32 index) const {
     Vector a = halves(tile, index);
     SG_UNROLL
     for (u32 i = 0; i < 4; i++) {
@@ -120,8 +143,8 @@ class Dequantizer {
     else return (C::kBits == 8 ? codes : (codes | 0x80 * kAll) - zero(upper) * kAll) ^ 0x80 * kAll;
   }
 
-  // One row's share of the same columns as bytes, in the order of `read_bytes`.
-  SG_DEVICE u32 bytes(const Tile<C>& tile, u32 index, u32 upper) const {
+  // One row's share of the tile's 16 columns `index` as bytes, in the order of `read_bytes`.
+  SG_DEVICE u32 bytes(const CodeTile<C>& tile, u32 index, u32 upper) const {
     if constexpr (P::kWordBits == 8) {
       return select_bytes(tile.words.word[2 * index], tile.words.word[2 * index + 1], upper ? 0x7351 : 0x6240);
     } else {

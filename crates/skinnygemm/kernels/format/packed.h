@@ -1,6 +1,6 @@
 // The GPU layout of quantized weights, as `weight::layout` writes it.
 //
-// A strip is 16 rows. A tile is 512 bytes of a strip: one vector for each lane, holding that lane's share of the
+// A strip is 16 rows. A code tile is 512 bytes of a strip: one vector for each lane, holding that lane's share of the
 // A operands of consecutive matrix instructions. A word holds 16 / bits pairs of codes, the first of each pair in its
 // low half and the second in its high half:
 //
@@ -9,17 +9,17 @@
 //
 // With 8 bits, words 1 and 2 have changed places in memory. An operand of bytes then needs half a vector of two lanes.
 //
-// For each bit past the fourth, a tile also has a high word for each lane: its bit 4i + w belongs to code i of word w.
+// For each bit past the fourth, a code tile also has a high word for each lane: its bit 4i + w belongs to code i of
+// word w.
 //
 // Scales, zero points and offsets are [strip][group][quad][2], for rows quad and quad + 8. The f16 multipliers of
 // super-groups are in the same order.
 #pragma once
 
-#include "common/operands.h"
+#include "gemm/config.h"
 
 namespace sg {
 
-constexpr u32 kStripRows = 16;
 constexpr u32 kTileBytes = kLanes * sizeof(Vector);
 
 // Kernels number the strips of a gated weight so that each of the gate is followed by the one that it multiplies.
@@ -28,7 +28,8 @@ SG_DEVICE u32 first_row_of(const LinearArgs& args, u32 strip) {
   return strip / kParts<C> * kStripRows + strip % kParts<C> * outputs<C>(args);
 }
 
-// Among the sums of strips in that order, and in runs of four: where run `run` of outputs has one of its parts.
+// A run is four consecutive outputs. This gives the place of one of its parts among the runs of strips that are
+// numbered as for `first_row_of`.
 template <class C>
 SG_DEVICE u32 run_at(u32 run, u32 part) {
   return C::kGated ? run / 4 * 8 + part * 4 + run % 4 : run;
@@ -42,8 +43,7 @@ struct RowPair {
   SG_DEVICE float operator[](u32 upper) const { return to_float<kType>(bits >> 8 * size_of(kType) * upper); }
 };
 
-// F supplies kBits, kCode (u8 for integers), kGroup (0 where a row has one scale), kScale, kHasZeros, kHasOffsets,
-// kOffset, kRealZeros (the plane of offsets holds zero points) and kPerSuper (groups in a super-group, or 0).
+// The sizes and the groups of a quantized format F.
 template <class F>
 struct Packed {
   static constexpr u32 kWordBits = F::kBits < 8 ? 4 : 8, kHighBits = max(F::kBits, kWordBits) - kWordBits;
@@ -51,6 +51,7 @@ struct Packed {
   static constexpr u32 kPairsPerWord = 16 / kWordBits;
   static constexpr u32 kMiddleCode = 1u << (F::kBits - 1);
 
+  // What a lane's two rows have for one group. `upper` is 0 for row quad, and 1 for row quad + 8.
   struct Group {
     RowPair<F::kScale> scales;
     RowPair<F::kOffset> offsets;
@@ -95,9 +96,9 @@ struct Packed {
   }
 };
 
-// A lane's share of a tile.
+// A lane's share of a code tile.
 template <class F>
-struct Tile {
+struct CodeTile {
   Vector words;
   u32 high[2];
 

@@ -1,7 +1,7 @@
 // Reads any matrix, dense with any strides or quantized, in the lane order of the packed layout.
 #pragma once
 
-#include "format/packed.h"
+#include "format/dequantizer.h"
 
 namespace sg {
 
@@ -42,7 +42,7 @@ SG_DEVICE Patch read_packed(const LinearArgs& args, u32 strip, u32 first_column,
   constexpr u32 kRun = F::kGroup % kPatchColumns == 0 ? kPatchValues : F::kGroup % 16 == 0 ? 4 : 1;
   const u8* codes =
       args.weight.data + strip * args.weight.row_stride + u64(first_column / P::kTileColumns) * kTileBytes;
-  Tile<F> tiles[kTiles];
+  CodeTile<F> tiles[kTiles];
   SG_UNROLL
   for (u32 t = 0; t < kTiles; t++)
     tiles[t].take(load_constant<Vector>(codes + t * kTileBytes + lane * sizeof(Vector)));
@@ -62,24 +62,12 @@ SG_DEVICE Patch read_packed(const LinearArgs& args, u32 strip, u32 first_column,
     for (u32 upper = 0; upper < 2; upper++) {
       const u32 pair = i / 2 * 2 + upper, word = pair / P::kPairsPerWord;
       const u32 code = tiles[word / 4].codes(word % 4, pair % P::kPairsPerWord * P::kWordBits + i % 2 * 16, 1);
-      float steps;
-      // The bits 0x4b000000 + n are the float 2^23 + n.
-      if constexpr (is_float(F::kCode)) steps = Small<F::kCode>::decode_finite(code);
-      else steps = as_float(0x4b000000 | code) - as_float(0x4b000000 | group.zero(upper));
+      const float steps = value_of<F>(code, group.zero(upper));
       const float value = dequantize<F, kToOdd>(steps, group.scale(upper), group.offset(upper));
       patch.value[upper][i] = column < args.k ? value : 0.0f;
     }
   }
   return patch;
-}
-
-// F is a quantized format, or has kBits = 0 and the dense type kDense.
-template <class F, bool kToOdd = false>
-SG_DEVICE Patch read_weight(const LinearArgs& args, u32 strip, u32 first_column, u32 lane) {
-  // A weight has two dimensions, so it never consults the axes.
-  if constexpr (F::kBits == 0)
-    return read_dense<F::kDense>(args.weight, args.x_axes, args.n, args.k, strip * kStripRows, first_column, lane);
-  else return read_packed<F, kToOdd>(args, strip, first_column, lane);
 }
 
 }  // namespace sg

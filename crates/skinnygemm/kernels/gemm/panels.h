@@ -3,6 +3,7 @@
 
 #include "epilogue/epilogue.h"
 #include "format/reader.h"
+#include "pipeline/x_loader.h"
 
 namespace sg {
 
@@ -13,16 +14,16 @@ struct PanelArgs {
   i64 pitch;
   // The part of the problem that the panel covers: tokens for x, rows for the weight, both for the result.
   u32 first_token, tokens, first_row, rows;
-  // From the sums of a gate to those that it multiplies.
+  // The distance from the sums of a gate to those that it multiplies.
   i64 part_bytes;
 };
 
-// Writes rows of x (C::kStagesX) or of the weight to a row-major panel of C::kPanel, a patch to a warp.
+// Writes rows of x (C::kFillsX) or of the weight to a row-major panel of C::kPanel, a patch to a warp.
 // The panel is whole patches wide and whole strips high.
 template <class C>
-SG_DEVICE void stage(const PanelArgs& args) {
-  constexpr u32 kRowBytes = kPatchColumns * size_of(C::kPanel), kRowVectors = kRowBytes / sizeof(Vector);
-  constexpr u32 kPitch = kRowBytes + sizeof(Vector);  // The padding spreads a column over the banks.
+SG_DEVICE void fill_panel(const PanelArgs& args) {
+  using Rows = typename C::Smem::Patches;
+  constexpr u32 kRowVectors = kPatchColumns * size_of(C::kPanel) / sizeof(Vector);
   const LinearArgs& linear = args.linear;
   const u32 lane = thread_index() % kLanes, warp = thread_index() / kLanes;
   const u32 first_column = (block_x() * C::kWarps + warp) * kPatchColumns, strip = block_y();
@@ -30,30 +31,30 @@ SG_DEVICE void stage(const PanelArgs& args) {
   if (first_column >= linear.k) return;
 
   Patch patch;
-  if constexpr (C::kStagesX)
-    patch = read_dense<C::kDense>(linear.x, linear.x_axes, linear.m, linear.k, args.first_token + strip * kStripRows,
-                                  first_column, lane);
-  else patch = read_weight<C, C::kPanel != Type::f32>(linear, args.first_row / kStripRows + strip, first_column, lane);
+  const u32 first = (C::kFillsX ? args.first_token : args.first_row) + strip * kStripRows;
+  if constexpr (C::kFillsX)
+    patch = read_dense<C::kX>(linear.x, linear.x_axes, linear.m, linear.k, first, first_column, lane);
+  else if constexpr (C::kElement == Element::dense)  // A weight has two dimensions, so it never consults the axes.
+    patch = read_dense<C::kCode>(linear.weight, linear.x_axes, linear.n, linear.k, first, first_column, lane);
+  else patch = read_packed<C, C::kPanel != Type::f32>(linear, first / kStripRows, first_column, lane);
 
-  if constexpr (C::kXGroup > 0) {
+  if constexpr (C::kFillsX && C::kXGroup > 0) {
     SG_UNROLL
     for (u32 upper = 0; upper < 2; upper++) {
-      const u32 token = min(args.first_token + strip * kStripRows + lane / 4 + 8 * upper, linear.m - 1);
-      const u8* scales = linear.x_scale.row(linear.x_scale_axes, token);
+      const XRow<C> x = XRow<C>::of(linear, first + lane / 4 + 8 * upper);
       SG_UNROLL
       for (u32 i = 0; i < kPatchValues; i++)
-        patch.value[upper][i] *=
-            linear.x_scale.at(scales, min(first_column + patch_column(lane, i), linear.k - 1) / C::kXGroup);
+        patch.value[upper][i] *= x.scale(linear, first_column + patch_column(lane, i));
     }
   }
 
-  // Through shared memory, so that the stores are whole lines.
-  const u32 rows = shared_memory() + warp * kStripRows * kPitch;
+  // The patch goes through shared memory, so that the stores are whole lines.
+  const u32 rows = shared_memory() + Rows::at(warp);
   SG_UNROLL
   for (u32 upper = 0; upper < 2; upper++) {
     SG_UNROLL
     for (u32 i = 0; i < kPatchValues; i += 2) {
-      const u32 to = rows + (lane / 4 + 8 * upper) * kPitch + patch_column(lane, i) * size_of(C::kPanel);
+      const u32 to = rows + Rows::offset(0, lane / 4 + 8 * upper, patch_column(lane, i));
       const float* pair = &patch.value[upper][i];
       if constexpr (C::kPanel == Type::f32) shared<u64>(to) = as_bits(pair[0]) | u64(as_bits(pair[1])) << 32;
       else shared<u32>(to) = to_halves<C::kPanel>(pair[0], pair[1]);
@@ -64,7 +65,7 @@ SG_DEVICE void stage(const PanelArgs& args) {
   SG_UNROLL
   for (u32 pass = 0; pass < kStripRows * kRowVectors / kLanes; pass++) {
     const u32 i = pass * kLanes + lane, row = i / kRowVectors, offset = i % kRowVectors * sizeof(Vector);
-    store(panel + row * args.pitch + offset, shared<Vector>(rows + row * kPitch + offset));
+    store(panel + row * args.pitch + offset, shared<Vector>(rows + Rows::offset(0, row) + offset));
   }
 }
 

@@ -1,34 +1,100 @@
-// Multiplies a step of weights by a step of tokens.
+// The MMA engine of the skinny kernel: a warp holds a whole step of x in registers, and multiplies each strip by it.
 //
-// A span is a run of columns that shares the scales of the weight and of x. Its products are exact, and are summed in
-// f32 or i32 before those scales multiply them. With C::kBytes the operands are bytes, and otherwise 16-bit floats.
+// The products of a span are exact, and are summed in f32 or i32 before the scales of the weight and of x multiply
+// them.
 #pragma once
 
+#include "pipeline/weight_loader.h"
 #include "pipeline/x_loader.h"
 
 namespace sg {
 
+// The B operands of a step, for each fragment: a word of bytes for every 16 columns, or two of 16-bit floats.
+// Where x has groups, there are also the scales of the lane's two tokens for each span.
 template <class C>
-using Partial = Either<C::kBytes && C::kX == Type::i8, int, float>[C::kTokenFragments][4];
+struct XOperands {
+  u32 words[kFragments<C>][C::kStep / (C::kBytes ? 16 : 8)];
+  float scales[kFragments<C>][kSpans<C>][2];
+};
 
-// A slice is the columns of one matrix instruction, and `operand(slice)` its A operand.
+// Reads `XOperands` from a warp's ring of x.
+template <class C>
+class XReader {
+  using X = typename C::Smem::X;
+  // Bytes keep their order where those of the weight do.
+  static constexpr bool kAsStored = size_of(C::kX) == 2 || (C::kBytes && C::kElement == Element::dense);
+
+  const LinearArgs& args;
+  const u32 lane;
+  XRow<C> rows[kFragments<C>][2];
+  u32 read_at[kFragments<C>][2];
+
+ public:
+  // Tokens past M repeat the last one; their results are never stored.
+  SG_DEVICE XReader(const LinearArgs& args, u32 base, WorkTile<C> tile, u32 lane) : args(args), lane(lane) {
+    SG_UNROLL
+    for (u32 t = 0; t < kFragments<C>; t++) {
+      const u32 token = min(t * kFragmentTokens + (kAsStored ? lane % 8 : lane / 4), tile.tokens(args) - 1);
+      SG_UNROLL
+      for (u32 half = 0; half < 2; half++) {
+        read_at[t][half] = kept(base + X::at(0, token) + swizzled(token, kAsStored ? half * 4 + lane / 8 : 0));
+        if constexpr (C::kXGroup > 0)
+          rows[t][half] = XRow<C>::of(args, tile.first_token + t * kFragmentTokens + lane % 4 * 2 + half);
+      }
+    }
+  }
+
+  // Comes before the wait for the step's copies, so that the two overlap.
+  SG_DEVICE void load_scales(u32 step, XOperands<C>& x) const {
+    if constexpr (C::kXGroup > 0) {
+      SG_UNROLL
+      for (u32 span = 0; span < kSpans<C>; span++) {
+        SG_UNROLL
+        for (u32 i = 0; i < 2 * kFragments<C>; i++)
+          x.scales[i / 2][span][i % 2] = rows[i / 2][i % 2].scale(args, step * C::kStep + span * C::kSpan);
+      }
+    }
+  }
+
+  SG_DEVICE void read(u32 stage, XOperands<C>& x) const {
+    SG_UNROLL
+    for (u32 t = 0; t < kFragments<C>; t++) {
+      SG_UNROLL
+      for (u32 i = 0; i < C::kStep * size_of(C::kX) / (kAsStored ? 64 : 16); i++) {
+        if constexpr (kAsStored) {
+          const Vector operands = ldmatrix(read_at[t][i % 2] + X::offset(stage, 0, i / 2));
+          SG_UNROLL
+          for (u32 j = 0; j < 4; j++) x.words[t][4 * i + j] = operands.word[j];
+        } else {
+          const u32 bytes = read_bytes((read_at[t][0] ^ i * sizeof(Vector)) + X::offset(stage), lane);
+          if constexpr (C::kBytes) x.words[t][i] = bytes;
+          else {
+            x.words[t][2 * i] = widen_pair<C::kX, C::kHalf>(bytes, 0);
+            x.words[t][2 * i + 1] = widen_pair<C::kX, C::kHalf>(bytes, 1);
+          }
+        }
+      }
+    }
+  }
+};
+
+// Adds the products of a span. `operand(slice)` gives each A operand.
 template <class C, Type kType, class Operand>
-SG_DEVICE void add_span(Partial<C>& partial, const TokenOperands<C>& x, u32 span, Operand operand) {
-  constexpr u32 kPerSpan = C::kSpan / (C::kBytes ? 32 : 16);
+SG_DEVICE void add_span(Partial<C>& partial, const XOperands<C>& x, u32 span, Operand operand) {
   SG_UNROLL
-  for (u32 i = span * kPerSpan; i < (span + 1) * kPerSpan; i++) {
+  for (u32 i = span * kSpanSlices<C>; i < (span + 1) * kSpanSlices<C>; i++) {
     const Vector a = operand(i);
     SG_UNROLL
-    for (u32 t = 0; t < C::kTokenFragments; t++) {
+    for (u32 t = 0; t < kFragments<C>; t++) {
       if constexpr (C::kBytes) mma_bytes<kType, C::kX>(partial[t], a, x.words[t][2 * i], x.words[t][2 * i + 1]);
       else mma<kType>(partial[t], a, x.words[t][2 * i], x.words[t][2 * i + 1]);
     }
   }
 }
 
-// The sums of x over a span, as the product with a weight of ones.
+// Adds up x over a span, as its product with a weight of ones.
 template <class C>
-SG_DEVICE void add_tokens(Partial<C>& partial, const TokenOperands<C>& x, u32 span) {
+SG_DEVICE void add_x(Partial<C>& partial, const XOperands<C>& x, u32 span) {
   constexpr Type kType = !C::kBytes ? C::kHalf : C::kX == Type::i8 ? Type::u8 : kE4M3;
   constexpr u32 kOnes = kType == Type::f16    ? 0x3c003c00
                         : kType == Type::bf16 ? 0x3f803f80
@@ -38,46 +104,33 @@ SG_DEVICE void add_tokens(Partial<C>& partial, const TokenOperands<C>& x, u32 sp
   add_span<C, kType>(partial, x, span, [](u32) { return Vector{{kOnes, kOnes, kOnes, kOnes}}; });
 }
 
-// Adds the sum of a span to its total. `addend` is the weight's offset, and `tokens` the sum of x that it multiplies.
-template <class C, class Span>
-SG_DEVICE void add_scaled(float& total, float sum, float scale, float x_scale, float addend = 0, float tokens = 0) {
-  if constexpr (Span::kHasScale && !Span::kHasOffset && C::kXGroup == 0) {
-    total = fma(sum, scale, total);
-  } else {
-    if constexpr (Span::kHasScale) sum *= scale;
-    if constexpr (Span::kHasOffset) sum = fma(tokens, addend, sum);
-    total = C::kXGroup ? fma(sum, x_scale, total) : total + sum;
-  }
-}
-
-template <class C, class Ring>
-SG_DEVICE void multiply(const Ring& weights, u32 slot, const TokenOperands<C>& x, Accumulators<C>& sums) {
-  using Strip = typename Ring::Strip;
-  using Span = typename Strip::Span;
+template <class C>
+SG_DEVICE void multiply(const WeightLoader<C>& weights, u32 stage, const XOperands<C>& x, Accumulators<C>& sums) {
+  using Span = typename Strip<C>::Span;
   SG_UNROLL
   for (u32 s = 0; s < C::kStrips; s++) {
-    const Strip strip = weights.strip(slot, s);
+    const Strip<C> strip = weights.strip(stage, s);
     SG_UNROLL
-    for (u32 index = 0; index < C::kStep / C::kSpan; index++) {
+    for (u32 index = 0; index < kSpans<C>; index++) {
       const Span span = strip.span(index);
       const auto add = [&](Partial<C>& to) {
-        add_span<C, Strip::kType>(to, x, index, [&](u32 slice) { return strip.operand(span, slice); });
+        add_span<C, Strip<C>::kType>(to, x, index, [&](u32 slice) { return strip.operand(span, slice); });
       };
       if constexpr (!Span::kHasScale && C::kXGroup == 0 && !C::kBytes) {
         add(sums[s]);
       } else {
-        Partial<C> partial = {}, tokens = {};
+        Partial<C> partial = {}, x_sums = {};
         add(partial);
-        if constexpr (Span::kHasOffset || (C::kBytes && Span::kHasZero)) add_tokens<C>(tokens, x, index);
+        if constexpr (Span::kHasOffset || (C::kBytes && Span::kHasZero)) add_x<C>(x_sums, x, index);
         SG_UNROLL
-        for (u32 t = 0; t < C::kTokenFragments; t++) {
+        for (u32 t = 0; t < kFragments<C>; t++) {
           SG_UNROLL
           for (u32 i = 0; i < 4; i++) {
             float sum = partial[t][i], offset = 0;
-            if constexpr (C::kBytes && Span::kHasZero) sum = partial[t][i] - span.zero(i / 2) * tokens[t][i];
+            if constexpr (C::kBytes && Span::kHasZero) sum = partial[t][i] - span.zero(i / 2) * x_sums[t][i];
             if constexpr (Span::kHasOffset) offset = span.offset(i / 2);
             const float x_scale = C::kXGroup ? x.scales[t][index][i % 2] : 1;
-            add_scaled<C, Span>(sums[s][t][i], sum, span.scale(i / 2), x_scale, offset, tokens[t][i]);
+            add_scaled<C>(sums[s][t][i], sum, span.scale(i / 2), x_scale, offset, x_sums[t][i]);
           }
         }
       }

@@ -1,4 +1,5 @@
-// Moves a step of rows into shared memory: eight lanes to a 128-byte line, so four rows to a pass.
+// Rows of x or of a dense weight in shared memory. Eight lanes copy a line of 128 bytes, so a warp takes four rows a
+// pass.
 #pragma once
 
 #include "common/operands.h"
@@ -11,8 +12,8 @@ constexpr u32 kLineBytes = 128;
 // The first column of a lane's vector in each line, for elements of `size` bytes.
 SG_DEVICE u32 column_in_line(u32 lane, u32 size) { return lane % 8 * (sizeof(Vector) / size); }
 
-// Where vector `index` of a line of `row` lies within that line in shared memory. Permuting by the row puts any eight
-// rows in different banks. Padding would too, but copies to lines that are not aligned run at half the speed.
+// Where vector `index` of a line of `row` lies within that line in shared memory. This is TMA's 128-byte swizzle,
+// which puts any eight rows in different banks. Padding would too, but copies to unaligned lines run at half the speed.
 SG_DEVICE u32 swizzled(u32 row, u32 index) { return (index ^ row % 8) * sizeof(Vector); }
 
 // If `wanted`, copies a lane's vector of each line of a step. The row has `left` columns from `from` on, and zeros
@@ -35,15 +36,6 @@ SG_DEVICE void copy_lines(u32 to, const u8* from, i64 column_stride, int left, b
 SG_DEVICE u32 read_bytes(u32 address, u32 lane) {
   const u32 at = address + lane % 4 / 2 * 4;
   return select_bytes(shared<u32>(at), shared<u32>(at + 8), lane % 2 ? 0x7362 : 0x5140);
-}
-
-// Pair `which` of such a word, as exact f16 or bf16.
-template <Type kByte, Type kHalf>
-SG_DEVICE u32 widen_pair(u32 word, u32 which) {
-  if constexpr (kHalf == Type::f16 && kByte == Type::e5m2) return select_bytes(word, 0, which ? 0x3414 : 0x2404);
-  else if constexpr (kHalf == Type::f16 && kByte == kE4M3 && kHasFp8)
-    return from_e4m3_pair(select_bytes(word, 0, 0x3120) >> 16 * which);
-  else return to_halves<kHalf>(to_float<kByte>(word >> 8 * which), to_float<kByte>(word >> (8 * which + 16)));
 }
 
 }  // namespace sg

@@ -4,6 +4,7 @@
 // An item is kWidth elements side by side. They belong to different outputs if kAcross, and otherwise to one.
 #pragma once
 
+#include "common/region.h"
 #include "common/walk.h"
 #include "reduce/fold.h"
 
@@ -18,7 +19,7 @@ struct ReduceArgs {
   i64 segment_stride;
   // The values of an output, over all segments.
   u64 count;
-  // For a mean of floats. The total of a segment is multiplied by it, and the last total is divided by it.
+  // The factor of a mean of floats. The total of a segment is multiplied by it, and the last total is divided by it.
   double mean_factor;
   float largest_code;
   // A power of two: the threads of a block that share an item of outputs.
@@ -50,8 +51,7 @@ SG_DEVICE void reduce(const ReduceArgs& args, u32 wanted = ~0u) {
   i64 at[2] = {};
   if (is_live) args.kept.advance(item, at);
   constexpr bool kWatches = C::kMayOverflow && !kShrinks;
-  // Behind the cells of the tree.
-  const u32 flag = shared_memory() + kOutputs * kThreads * sizeof(Total);
+  const u32 flag = shared_memory() + C::Flag::at();
   if (kWatches && thread == 0) shared<u32>(flag) = false;
   if constexpr (!kShrinks) launch_dependents(), grid_dependency_wait();
 
@@ -93,7 +93,7 @@ SG_DEVICE void reduce(const ReduceArgs& args, u32 wanted = ~0u) {
   }
 
   const auto cell = [](u32 o, u32 thread) -> Total& {
-    return shared<Total>(shared_memory() + (o * kThreads + thread) * sizeof(Total));
+    return shared<Total>(shared_memory() + C::Cells::at(o, thread));
   };
   for (u32 half = args.slices / 2; half > 0; half /= 2) {
     SG_UNROLL

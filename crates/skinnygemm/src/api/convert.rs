@@ -38,8 +38,8 @@ impl<'a> Convert<'a> {
 
     /// `saturate(round(x / scale) + zero_point)`, as codes of `dtype`.
     ///
-    /// The scale is one value, a vector along [`axis`](Self::axis), a tensor that broadcasts to x with the same rank, or
-    /// one value for each block of [`block_size`](Self::block_size).
+    /// The scale is one value, a vector along [`axis`](Self::axis), a tensor that broadcasts to x with the same rank,
+    /// or one value for each block of [`block_size`](Self::block_size).
     pub fn quantize(x: impl Into<View<'a>>, scale: impl Into<Scale<'a>>, dtype: DType) -> Self {
         Self::new(Kind::Quantize(dtype), x.into(), scale.into())
     }

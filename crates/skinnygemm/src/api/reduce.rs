@@ -10,8 +10,8 @@ use crate::tensor::View;
 
 /// Reduces a tensor of floats, i32, u32, i64 or u64 over some axes, by default all of them.
 ///
-/// Floats are combined in f32, or in f64 if x or the result has that type, in a fixed tree. NaN propagates. Integers are
-/// combined exactly.
+/// Floats are combined in f32, or in f64 if x or the result has that type, in a fixed tree. NaN propagates. Integers
+/// are combined exactly.
 ///
 /// ```
 /// use skinnygemm::{DType, Reduce, View, f16};

@@ -1,7 +1,7 @@
 //! Fetches the next rows of a weight, a little with each step of the work on these.
 //!
-//! Processors differ in what they read fastest. Zen 5 takes one long stream into L2 a third faster than several. Intel's
-//! Ice Lake takes several streams into L1 a third faster than that.
+//! Processors differ in what they read fastest. Zen 5 takes one long stream into L2 a third faster than several.
+//! Intel's Ice Lake takes several streams into L1 a third faster than that.
 
 use std::sync::LazyLock;
 

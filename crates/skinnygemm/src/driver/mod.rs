@@ -75,21 +75,22 @@ impl Grid {
     }
 }
 
-/// A matrix that the copy engine moves in boxes. Its address and pitch are multiples of 16.
+/// A matrix that TMA moves in boxes. Its address and pitch are multiples of 16.
 #[derive(Clone, Copy, Debug)]
 pub(crate) struct Boxes {
-    /// Of an element: 1, 2 or 8 bytes.
+    /// The size of an element: 1, 2 or 8 bytes.
     pub size: usize,
     pub columns: usize,
     pub rows: usize,
     pub pitch: usize,
     pub box_rows: u32,
-    /// Of a row of a box. Without it, that is a line of 128 bytes, whose vectors are permuted by the row.
+    /// The bytes of a row of a box. Without it, that is a line of 128 bytes, with the 128-byte swizzle.
     pub box_bytes: Option<u32>,
 }
 
 impl Boxes {
     pub(crate) const PITCH_LIMIT: usize = 1 << 40;
+    pub(crate) const MOST_ROWS: u32 = 256;
 
     pub(crate) fn box_columns(&self) -> u32 {
         self.box_bytes.unwrap_or(128) / self.size as u32

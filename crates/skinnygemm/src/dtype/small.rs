@@ -82,7 +82,8 @@ impl Float {
             Specials::None => (largest, largest),
             _ => (largest + 1, largest + 1),
         };
-        // Adding a number whose last place is the spacing of the result rounds, and leaves the mantissa in the low bits.
+        // Adding a number whose last place is the spacing of the result rounds, and leaves the mantissa in the low
+        // bits.
         let magnitude = (value.to_bits() & 0x7fff_ffff).min(65536f32.to_bits());
         let exponent = (magnitude & F32_EXPONENT).max(self.least_normal());
         let anchor = exponent + (shift << 23);

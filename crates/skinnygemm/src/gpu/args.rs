@@ -1,8 +1,8 @@
-//! Kernel arguments. Each struct mirrors its namesake under `kernels/`.
+//! Kernel arguments. Each struct mirrors its namesake under `kernels/`, which explains its fields.
 
 use bytemuck::{Pod, Zeroable};
 
-use super::fields::{Described, Field, described};
+use super::fields::{Described, Field, plain_structs};
 use crate::driver::{Driver, Function, Grid, TensorMap};
 use crate::error::Result;
 use crate::jit::Source;
@@ -10,29 +10,44 @@ use crate::limits::{MOST_AXES, MOST_ROW_AXES};
 use crate::ops::{self, Call, CallWeight};
 use crate::tensor::{Device, Stream};
 
-#[derive(Clone, Copy, Pod, Zeroable)]
-#[repr(C)]
-struct Matrix {
-    data: usize,
-    row_stride: isize,
-    column_stride: isize,
-    r#type: u32,
-    row_axes: u32,
+plain_structs! {
+    described
+    Matrix { data: usize; row_stride, column_stride: isize; r#type, row_axes: u32; }
+    RowAxes { size: [u32; MOST_ROW_AXES]; stride: [isize; MOST_ROW_AXES]; }
+    Factor { values: Matrix; number: f32; padding: u32; }
+    Planes { scales, zeros: usize; }
+    MorePlanes { offsets, high: usize; high_pitch: isize; super_scales, super_offsets: usize; }
+    LinearArgs {
+        m, n, k, groups: u32;
+        planes: Planes;
+        weight, x, out, bias: Matrix;
+        more: MorePlanes;
+        x_group, activation: u32;
+        residual: Matrix;
+        x_scale, weight_scale, out_scale: Factor;
+        x_axes, out_axes, bias_axes, x_scale_axes, residual_axes: RowAxes;
+    }
+    GemmArgs { steps, split, row_tiles, token_tiles, warp_pitch, staging_at: u32; linear: LinearArgs; }
+    TmaArgs {
+        x, out, codes, high, scales, zeros, offsets, super_scales, super_offsets: TensorMap;
+        gemm: GemmArgs;
+        padding: [u32; size_of::<GemmArgs>().wrapping_neg() % align_of::<TensorMap>() / 4];
+    }
+    PanelArgs { linear: LinearArgs; panel: usize; pitch: isize; first_token, tokens, first_row, rows: u32; part_bytes: isize; }
+    GatherArgs { x, out: Matrix; x_axes: RowAxes; columns: usize; m, k: u32; }
 }
 
-#[derive(Clone, Copy, Pod, Zeroable)]
-#[repr(C)]
-struct RowAxes {
-    size: [u32; MOST_ROW_AXES],
-    stride: [isize; MOST_ROW_AXES],
-}
-
-#[derive(Clone, Copy, Pod, Zeroable)]
-#[repr(C)]
-struct Factor {
-    values: Matrix,
-    number: f32,
-    padding: u32,
+plain_structs! {
+    ReadArgs { data, vectors, sink: usize; }
+    ConvertArgs { data: [usize; 4]; items, line: usize; scale: f32; padding: u32; walk: Walk<5>; }
+    ReduceArgs {
+        x, out, kept_items, reduced_items, segment_items, segment_stride, count: usize;
+        mean_factor: f64;
+        largest_code: f32;
+        slices: u32;
+        kept: Walk<3>;
+        reduced: Walk<2>;
+    }
 }
 
 fn factor(from: Option<&ops::Factor>) -> (Factor, RowAxes) {
@@ -44,65 +59,14 @@ fn factor(from: Option<&ops::Factor>) -> (Factor, RowAxes) {
     (Factor { values, number, padding: 0 }, axes)
 }
 
-#[derive(Clone, Copy, Pod, Zeroable)]
-#[repr(C)]
-struct Planes {
-    scales: usize,
-    zeros: usize,
-}
-
-#[derive(Clone, Copy, Pod, Zeroable)]
-#[repr(C)]
-struct MorePlanes {
-    offsets: usize,
-    high: usize,
-    high_pitch: isize,
-    super_scales: usize,
-    super_offsets: usize,
-}
-
-#[derive(Clone, Copy, Pod, Zeroable)]
-#[repr(C)]
-pub(super) struct LinearArgs {
-    m: u32,
-    n: u32,
-    k: u32,
-    groups: u32,
-    planes: Planes,
-    weight: Matrix,
-    x: Matrix,
-    out: Matrix,
-    bias: Matrix,
-    more: MorePlanes,
-    x_group: u32,
-    activation: u32,
-    residual: Matrix,
-    x_scale: Factor,
-    weight_scale: Factor,
-    out_scale: Factor,
-    x_axes: RowAxes,
-    out_axes: RowAxes,
-    bias_axes: RowAxes,
-    x_scale_axes: RowAxes,
-    residual_axes: RowAxes,
-}
-
 fn convert(from: &ops::Matrix) -> (Matrix, RowAxes) {
     let mut axes = RowAxes::zeroed();
     for (i, &(size, stride)) in from.row_axes.iter().enumerate() {
         (axes.size[i], axes.stride[i]) = (size as u32, stride);
     }
     let (row_stride, row_axes) = from.row_stride().map_or((0, from.row_axes.len() as u32), |stride| (stride, 0));
-    (
-        Matrix {
-            data: from.address,
-            row_stride,
-            column_stride: from.column_stride,
-            r#type: from.dtype as u32,
-            row_axes,
-        },
-        axes,
-    )
+    let (data, column_stride) = (from.address, from.column_stride);
+    (Matrix { data, row_stride, column_stride, r#type: from.dtype as u32, row_axes }, axes)
 }
 
 impl LinearArgs {
@@ -141,72 +105,6 @@ impl LinearArgs {
     }
 }
 
-#[derive(Clone, Copy, Pod, Zeroable)]
-#[repr(C)]
-pub(super) struct SkinnyArgs {
-    pub warp_bytes: u32,
-    pub steps: u32,
-    pub linear: LinearArgs,
-}
-
-#[derive(Clone, Copy, Pod, Zeroable)]
-#[repr(C)]
-pub(super) struct TileArgs {
-    pub x_map: TensorMap,
-    pub steps: u32,
-    pub split: u32,
-    pub row_tiles: u32,
-    pub token_tiles: u32,
-    pub weights_at: u32,
-    pub scales_at: u32,
-    pub sums_at: u32,
-    pub gates_at: u32,
-    pub linear: LinearArgs,
-    pub padding: [u8; (32 + size_of::<LinearArgs>()).wrapping_neg() % align_of::<TensorMap>()],
-}
-
-#[derive(Clone, Copy, Pod, Zeroable)]
-#[repr(C)]
-pub(super) struct FedArgs {
-    pub weight_map: TensorMap,
-    pub scales_map: TensorMap,
-    pub zeros_map: TensorMap,
-    pub out_map: TensorMap,
-    pub tile: TileArgs,
-}
-
-#[derive(Clone, Copy, Pod, Zeroable)]
-#[repr(C)]
-pub(super) struct PanelArgs {
-    pub linear: LinearArgs,
-    pub panel: usize,
-    pub pitch: isize,
-    pub first_token: u32,
-    pub tokens: u32,
-    pub first_row: u32,
-    pub rows: u32,
-    pub part_bytes: isize,
-}
-
-#[derive(Clone, Copy, Pod, Zeroable)]
-#[repr(C)]
-pub(super) struct ReadArgs {
-    pub data: usize,
-    pub vectors: usize,
-    pub sink: usize,
-}
-
-#[derive(Clone, Copy, Pod, Zeroable)]
-#[repr(C)]
-pub(super) struct GatherArgs {
-    x: Matrix,
-    out: Matrix,
-    x_axes: RowAxes,
-    columns: usize,
-    m: u32,
-    k: u32,
-}
-
 impl GatherArgs {
     pub(super) fn new(call: &ops::gather::GatherCall) -> Self {
         let ((x, x_axes), out) = (convert(&call.x), convert(&call.out).0);
@@ -217,7 +115,7 @@ impl GatherArgs {
 /// Each axis is its size, and then the strides of the first `FIELDS - 1` operands.
 #[derive(Clone, Copy, Zeroable)]
 #[repr(C)]
-pub(super) struct Walk<const FIELDS: usize> {
+pub(crate) struct Walk<const FIELDS: usize> {
     rank: usize,
     axes: [[isize; FIELDS]; MOST_AXES],
 }
@@ -238,61 +136,15 @@ impl<const FIELDS: usize> Walk<FIELDS> {
     }
 }
 
-#[derive(Clone, Copy, Pod, Zeroable)]
-#[repr(C)]
-pub(super) struct ConvertArgs {
-    pub data: [usize; 4],
-    pub items: usize,
-    pub line: usize,
-    pub scale: f32,
-    pub padding: u32,
-    pub walk: Walk<5>,
-}
-
-#[derive(Clone, Copy, Pod, Zeroable)]
-#[repr(C)]
-pub(super) struct ReduceArgs {
-    pub x: usize,
-    pub out: usize,
-    pub kept_items: usize,
-    pub reduced_items: usize,
-    pub segment_items: usize,
-    pub segment_stride: usize,
-    pub count: usize,
-    pub mean_factor: f64,
-    pub largest_code: f32,
-    pub slices: u32,
-    pub kept: Walk<3>,
-    pub reduced: Walk<2>,
-}
-
-described! {
-    Matrix { data, row_stride, column_stride, r#type, row_axes }
-    RowAxes { size, stride }
-    Factor { values, number }
-    Planes { scales, zeros }
-    MorePlanes { offsets, high, high_pitch, super_scales, super_offsets }
-    LinearArgs { m, n, k, groups, planes, weight, x, out, bias, more, x_group, activation, residual, x_scale,
-        weight_scale, out_scale, x_axes, out_axes, bias_axes, x_scale_axes, residual_axes }
-    SkinnyArgs { warp_bytes, steps, linear }
-    TileArgs { x_map, steps, split, row_tiles, token_tiles, weights_at, scales_at, sums_at, gates_at, linear }
-    FedArgs { weight_map, scales_map, zeros_map, out_map, tile }
-    PanelArgs { linear, panel, pitch, first_token, tokens, first_row, rows, part_bytes }
-    GatherArgs { x, out, x_axes, columns, m, k }
-}
-
 /// The size and the fields of the argument of a linear kernel or a gather, by the name of its struct.
 pub(crate) fn fields_of(name: &str) -> Option<(usize, Vec<Field>)> {
-    let layout = match name {
-        "LinearArgs" => LinearArgs::layout,
-        "SkinnyArgs" => SkinnyArgs::layout,
-        "TileArgs" => TileArgs::layout,
-        "FedArgs" => FedArgs::layout,
-        "PanelArgs" => PanelArgs::layout,
-        "GatherArgs" => GatherArgs::layout,
-        _ => return None,
-    };
-    Some(layout())
+    match name {
+        "GemmArgs" => Some(GemmArgs::layout()),
+        "TmaArgs" => Some(TmaArgs::layout()),
+        "PanelArgs" => Some(PanelArgs::layout()),
+        "GatherArgs" => Some(GatherArgs::layout()),
+        _ => None,
+    }
 }
 
 /// A kernel on its device.

@@ -4,7 +4,7 @@ use super::args::{ConvertArgs, Loaded, Walk};
 use crate::driver::Grid;
 use crate::dtype::DType;
 use crate::error::Result;
-use crate::jit::Source;
+use crate::jit::{Source, constants};
 use crate::ops::convert::{ConvertCall, ConvertProblem};
 use crate::plan::{Candidate, Kernel, Launcher, Method, Precision, Queue};
 use crate::target::Target;
@@ -16,6 +16,33 @@ const WARPS: usize = 8;
 const UNROLLS: [usize; 3] = [4, 2, 1];
 /// A thread takes more items only while each multiprocessor still gets this many blocks.
 const LEAST_BLOCKS: usize = 8;
+
+constants! {
+    struct Constants {
+        kWarps: u32,
+        /// The types of x, of the result, and of the codes that come between.
+        kIn: DType,
+        kOut: DType,
+        kCode: DType,
+        /// Whether x is divided by a scale, and the type that the quotient is rounded to.
+        kQuantizes: bool,
+        kQuotient: DType,
+        /// Whether the codes are multiplied by a scale.
+        kDequantizes: bool,
+        /// Whether the scale is an operand and not a number, and its type.
+        kHasScales: bool,
+        kScale: DType,
+        kHasZeros: bool,
+        /// Whether a value past the range of a small float becomes its largest.
+        kSaturate: bool,
+        /// Whether a line has one scale, and whether there is also only one line, which is contiguous.
+        kUniform: bool,
+        kFlat: bool,
+        /// The elements of an item, and the items of a thread.
+        kWidth: u32,
+        kUnroll: u32,
+    }
+}
 
 struct Convert;
 
@@ -45,7 +72,6 @@ impl Kernel<ConvertProblem> for Convert {
 #[derive(Clone, Copy)]
 struct Shape {
     problem: ConvertProblem,
-    /// The elements of an item, and the items of a thread.
     width: usize,
     unroll: usize,
 }
@@ -53,22 +79,24 @@ struct Shape {
 impl Method<ConvertProblem> for Shape {
     fn sources(&self) -> Vec<Source> {
         let conversion = self.problem.conversion;
-        let source = Source::new("convert/convert.h", "convert", "ConvertArgs", WARPS as u32)
-            .dtype("kIn", conversion.x)
-            .dtype("kOut", conversion.out)
-            .dtype("kCode", conversion.code)
-            .flag("kQuantizes", conversion.quotient.is_some())
-            .dtype("kQuotient", conversion.quotient.unwrap_or(DType::F32))
-            .flag("kDequantizes", conversion.dequantizes)
-            .flag("kHasScales", conversion.scale.is_some())
-            .dtype("kScale", conversion.scale.unwrap_or(DType::F32))
-            .flag("kHasZeros", conversion.has_zero)
-            .flag("kSaturate", conversion.saturate || conversion.code.size() > 1 || !conversion.code.is_float())
-            .flag("kUniform", self.problem.uniform || self.width == 1)
-            .flag("kFlat", self.problem.uniform && self.problem.one_line && self.width > 1)
-            .number("kWidth", self.width as u32)
-            .number("kUnroll", self.unroll as u32);
-        vec![source]
+        let constants = Constants {
+            kWarps: WARPS as u32,
+            kIn: conversion.x,
+            kOut: conversion.out,
+            kCode: conversion.code,
+            kQuantizes: conversion.quotient.is_some(),
+            kQuotient: conversion.quotient.unwrap_or(DType::F32),
+            kDequantizes: conversion.dequantizes,
+            kHasScales: conversion.scale.is_some(),
+            kScale: conversion.scale.unwrap_or(DType::F32),
+            kHasZeros: conversion.has_zero,
+            kSaturate: conversion.saturate || conversion.code.size() > 1 || !conversion.code.is_float(),
+            kUniform: self.problem.uniform || self.width == 1,
+            kFlat: self.problem.uniform && self.problem.one_line && self.width > 1,
+            kWidth: self.width as u32,
+            kUnroll: self.unroll as u32,
+        };
+        vec![Source::new("convert/convert.h", "convert", "ConvertArgs", WARPS as u32).with(constants)]
     }
 
     fn load(&self, device: Device) -> Result<Box<dyn Launcher<ConvertProblem>>> {

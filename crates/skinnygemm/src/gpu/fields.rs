@@ -23,6 +23,7 @@ pub(super) trait Described: Pod {
     fn layout() -> (usize, Vec<Field>) {
         let mut fields = Vec::new();
         Self::zeroed().describe("", 0, &mut fields);
+        fields.retain(|field| !field.name.ends_with("padding"));
         (size_of::<Self>(), fields)
     }
 }
@@ -46,20 +47,31 @@ impl<T: Described, const N: usize> Described for [T; N] {
     }
 }
 
-/// Takes structs, each with the fields that a kernel reads.
-macro_rules! described {
-    ($($type:ident { $($field:ident),* })*) => {$(
-        impl Described for $type {
+/// Declares structs of plain data, with several fields to a line as C++ has them. With `described`, each gets
+/// [`Described`].
+macro_rules! plain_structs {
+    (described $($(#[$about:meta])* $name:ident { $($($field:ident),+: $type:ty;)* })*) => {$(
+        plain_structs! { $(#[$about])* $name { $($($field),+: $type;)* } }
+
+        impl Described for $name {
             fn describe(&self, name: &str, offset: usize, to: &mut Vec<Field>) {
-                $(
+                $($(
                     let path = format!("{name}.{}", stringify!($field).trim_start_matches("r#"));
                     self.$field.describe(&path, offset + std::mem::offset_of!(Self, $field), to);
-                )*
+                )+)*
             }
         }
     )*};
+    ($($(#[$about:meta])* $name:ident { $($($field:ident),+: $type:ty;)* })*) => {$(
+        $(#[$about])*
+        #[derive(Clone, Copy, bytemuck::Pod, bytemuck::Zeroable)]
+        #[repr(C)]
+        pub(crate) struct $name {
+            $($(pub $field: $type,)+)*
+        }
+    )*};
 }
-pub(super) use described;
+pub(super) use plain_structs;
 
 #[cfg(test)]
 mod tests {
@@ -70,9 +82,9 @@ mod tests {
 
     #[test]
     fn the_kernels_have_each_field_where_it_is_said_to_be() {
-        let headers = ["gemm/skinny.h", "gemm/warp_specialized.h", "gemm/panels.h", "convert/gather.h"];
+        let headers = ["gemm/warp_specialized.h", "gemm/panels.h", "convert/gather.h"];
         let mut text = headers.map(|header| format!("#include \"{header}\"\n")).concat() + "#include <type_traits>\n";
-        for args in ["LinearArgs", "SkinnyArgs", "TileArgs", "FedArgs", "PanelArgs", "GatherArgs"] {
+        for args in ["GemmArgs", "TmaArgs", "PanelArgs", "GatherArgs"] {
             let (size, fields) = crate::gpu::fields_of(args).unwrap();
             let padding = size - fields.iter().map(|field| field.bytes).sum::<usize>();
             assert!(padding < 64, "{args} has {padding} bytes that are not described");

@@ -29,7 +29,7 @@ fn launch((source, grid): (Source, Grid)) -> Launch {
     Launch { source, grid: grid.blocks, cluster: grid.cluster, shared_bytes: grid.shared_bytes }
 }
 
-fn gpu_of(target: Target) -> Result<Gpu> {
+pub(super) fn gpu_of(target: Target) -> Result<Gpu> {
     target.gpu().ok_or_else(|| error!(InvalidArgument, "kernels are compiled for a GPU's target, and {target} is none"))
 }
 

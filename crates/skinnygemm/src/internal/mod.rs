@@ -2,6 +2,7 @@
 
 pub mod bindings;
 pub mod code;
+pub mod costs;
 pub mod memory;
 pub mod planning;
 pub mod timing;

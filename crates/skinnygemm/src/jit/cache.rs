@@ -1,7 +1,7 @@
 //! Compiled binaries on disk, keyed on everything that they were made from.
 //!
-//! An entry is the binary, its SHA-256 and then `MAGIC`, so that loaders and disassemblers take the file as it is. It is
-//! written under a temporary name and renamed.
+//! An entry is the binary, its SHA-256 and then `MAGIC`, so that loaders and disassemblers take the file as it is. It
+//! is written under a temporary name and renamed.
 //! The cache is only ever a shortcut: an entry that is damaged or cannot be written costs a compilation, no more.
 
 use std::io::Write;

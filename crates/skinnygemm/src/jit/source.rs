@@ -1,6 +1,6 @@
 //! The text that a compiler is given.
 
-use std::fmt::{Display, Write};
+use super::constants::Constant;
 
 macro_rules! embed {
     ($($path:literal,)*) => { &[$(($path, include_str!(concat!("../../kernels/", $path))),)*] };
@@ -11,57 +11,51 @@ pub(crate) const HEADERS: &[(&str, &str)] = embed![
     "arch/amd/core.h",
     "arch/amd/mma.h",
     "arch/amd/numbers.h",
-    "arch/amd/hopper.h",
     "arch/arch.h",
-    "arch/feeding.h",
-    "arch/host/core.h",
+    "arch/hopper.h",
     "arch/host/amd.h",
-    "arch/host_feeding.h",
+    "arch/host/cluster.h",
+    "arch/host/core.h",
     "arch/host/fibers.h",
+    "arch/host/hopper.h",
     "arch/host/numbers.h",
     "arch/host/nvidia.h",
     "arch/host/scheduler.h",
-    "arch/host/hopper.h",
+    "arch/nvidia/cluster.h",
     "arch/nvidia/core.h",
-    "arch/nvidia_feeding.h",
     "arch/nvidia/hopper.h",
-    "arch/hopper.h",
     "common/casts.h",
-    "epilogue/epilogue.h",
     "common/numbers.h",
     "common/operands.h",
-    "format/packed.h",
+    "common/region.h",
     "common/walk.h",
     "convert/convert.h",
     "convert/gather.h",
-    "format/dequantizer.h",
-    "pipeline/dense_loader.h",
-    "pipeline/packed_loader.h",
-    "pipeline/mma_skinny.h",
+    "epilogue/epilogue.h",
     "epilogue/split_k.h",
-    "pipeline/rows.h",
-    "gemm/skinny.h",
-    "pipeline/x_loader.h",
-    "gemm/warp_specialized.h",
-    "pipeline/producer.h",
-    "pipeline/stages.h",
-    "fed/weights.h",
-    "pipeline/consumers.h",
+    "epilogue/staged.h",
     "epilogue/tma_store.h",
-    "gemm/generic.h",
-    "gemm/panels.h",
+    "format/dequantizer.h",
+    "format/packed.h",
     "format/reader.h",
+    "gemm/config.h",
+    "gemm/multistage.h",
+    "gemm/panels.h",
+    "gemm/simt.h",
+    "gemm/skinny.h",
+    "gemm/warp_specialized.h",
     "measure/read.h",
+    "pipeline/mma_skinny.h",
+    "pipeline/mma_sync.h",
+    "pipeline/mma_wgmma.h",
+    "pipeline/producer.h",
+    "pipeline/rows.h",
+    "pipeline/scheduler.h",
+    "pipeline/weight_loader.h",
+    "pipeline/weight_operands.h",
+    "pipeline/x_loader.h",
     "reduce/fold.h",
     "reduce/reduce.h",
-    "epilogue/staged.h",
-    "gemm/simt.h",
-    "tile/group_engine.h",
-    "pipeline/wgmma.h",
-    "pipeline/scheduler.h",
-    "pipeline/step.h",
-    "gemm/multistage.h",
-    "pipeline/mma_sync.h",
 ];
 
 /// One instance of a kernel template.
@@ -72,45 +66,24 @@ pub struct Source {
     args: &'static str,
     constants: String,
     warps: u32,
-    resident_blocks: u32,
+    blocks_per_sm: u32,
 }
 
 impl Source {
-    /// `function<Config>(const args&)` from `header`, in blocks of `kWarps` warps.
+    /// `function<Config>(const args&)` from `header`, in blocks of `warps` warps. `Config` is empty so far.
     pub(crate) fn new(header: &'static str, function: &'static str, args: &'static str, warps: u32) -> Self {
-        Self { header, function, args, constants: String::new(), warps, resident_blocks: 1 }.number("kWarps", warps)
+        Self { header, function, args, constants: String::new(), warps, blocks_per_sm: 1 }
     }
 
     /// Caps registers so that this many blocks fit a multiprocessor.
-    pub(crate) fn resident_blocks(self, resident_blocks: u32) -> Self {
-        Self { resident_blocks, ..self }
+    pub(crate) fn blocks_per_sm(self, blocks_per_sm: u32) -> Self {
+        Self { blocks_per_sm, ..self }
     }
 
-    /// Adds warps to the block that `kWarps` does not count.
-    pub(crate) fn helpers(self, warps: u32) -> Self {
-        Self { warps: self.warps + warps, ..self }.number("kProducerWarps", warps)
-    }
-
-    fn constant(mut self, kind: &str, name: &str, value: impl Display) -> Self {
-        writeln!(self.constants, "  static constexpr {kind} {name} = {value};").expect("a string grows");
+    /// Adds the fields of a struct of constants to `Config`.
+    pub(crate) fn with(mut self, constants: impl Constant) -> Self {
+        constants.declare("", &mut self.constants);
         self
-    }
-
-    pub(crate) fn number(self, name: &str, value: u32) -> Self {
-        self.constant("sg::u32", name, value)
-    }
-
-    pub(crate) fn flag(self, name: &str, value: bool) -> Self {
-        self.constant("bool", name, value)
-    }
-
-    pub(crate) fn dtype(self, name: &str, value: crate::DType) -> Self {
-        self.device_type(name, if value == crate::DType::Bool { "boolean" } else { value.name() })
-    }
-
-    /// By its name in `sg::Type`.
-    pub(crate) fn device_type(self, name: &str, value: &str) -> Self {
-        self.constant("sg::Type", name, format_args!("sg::Type::{value}"))
     }
 
     /// The header that defines its kernel.
@@ -124,7 +97,7 @@ impl Source {
         self.args
     }
 
-    /// Of a block.
+    /// The threads of a block.
     pub fn threads(&self) -> u32 {
         self.warps * 32
     }
@@ -136,10 +109,10 @@ impl Source {
 
     /// The whole stub.
     pub fn text(&self) -> String {
-        let Self { header, function, args, constants, resident_blocks, .. } = self;
+        let Self { header, function, args, constants, blocks_per_sm, .. } = self;
         format!(
             "#include \"{header}\"\n#define SG_NAME {}\n\nstruct Config {{\n{constants}}};\n\n\
-             SG_ENTRY(sg::{function}<Config>, sg::{args}, {}, {resident_blocks})\n",
+             SG_ENTRY(sg::{function}<Config>, sg::{args}, {}, {blocks_per_sm})\n",
             self.entry(),
             self.threads()
         )
@@ -153,7 +126,7 @@ mod tests {
     /// No run has been seen to fail without it, so only the text can tell.
     #[test]
     fn stores_from_other_blocks_are_acquired_at_the_scope_of_the_cluster() {
-        let (_, text) = HEADERS.iter().find(|(name, _)| *name == "arch/nvidia/core.h").unwrap();
+        let (_, text) = HEADERS.iter().find(|(name, _)| *name == "arch/nvidia/cluster.h").unwrap();
         let body = |function: &str| text.split_once(function).unwrap().1.split_once("\n}\n").unwrap().0;
         assert!(body("void mbarrier_wait_cluster(").contains("mbarrier_try_wait_cluster("));
         assert!(body("bool mbarrier_try_wait_cluster(").contains("mbarrier.try_wait.parity.acquire.cluster"));

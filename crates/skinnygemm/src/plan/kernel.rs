@@ -52,6 +52,8 @@ pub(crate) struct Candidate<P: Operation = Problem> {
     /// Each operand that is written to other memory on the way.
     pub copies: Vec<String>,
     pub method: Box<dyn Method<P>>,
+    /// What gave the cost, if that can be fitted to measurements.
+    pub model: Option<CostModel>,
 }
 
 impl<P: Operation> Candidate<P> {
@@ -62,9 +64,19 @@ impl<P: Operation> Candidate<P> {
         precision: Precision,
         method: impl Method<P> + 'static,
     ) -> Self {
-        Self { config: Config(config.into()), cost, precision, copies: Vec::new(), method: Box::new(method) }
+        Self {
+            config: Config(config.into()),
+            cost,
+            precision,
+            copies: Vec::new(),
+            method: Box::new(method),
+            model: None,
+        }
     }
 }
+
+/// A candidate's microseconds, given the values of a card's table of costs.
+pub type CostModel = Box<dyn Fn(&[f64]) -> f64 + Send + Sync>;
 
 pub(crate) trait Method<P: Operation = Problem> {
     /// The device code that it launches.
@@ -77,7 +89,8 @@ pub(crate) trait Method<P: Operation = Problem> {
         Vec::new()
     }
 
-    /// Asks the device for what a target cannot tell, without compiling. An error passes the turn to the next candidate.
+    /// Asks the device for what a target cannot tell, without compiling. An error passes the turn to the next
+    /// candidate.
     fn check(&self, _device: Device) -> Result<()> {
         Ok(())
     }
@@ -103,6 +116,7 @@ impl Queue<'_> {
 /// A loaded method.
 pub(crate) trait Launcher<P: Operation = Problem> {
     /// # Safety
-    /// `call` must have the problem that the candidate was made for, must not be empty, and its addresses must be valid.
+    /// `call` must have the problem that the candidate was made for, must not be empty, and its addresses must be
+    /// valid.
     unsafe fn launch(&self, call: &P::Call<'_>, queue: &Queue<'_>) -> Result<()>;
 }

@@ -40,7 +40,8 @@ pub(crate) fn most_staged_rows(operands: &Operands<'_>, call: &Call<'_>) -> Resu
     Ok(STAGED_BYTES / bytes)
 }
 
-/// Plans, loads and launches an operation that a step is made of. The planner has no table of kernels, so it is given this.
+/// Plans, loads and launches an operation that a step is made of. The planner has no table of kernels, so it is given
+/// this.
 pub(crate) trait Dispatch<P: Operation> {
     /// # Safety
     /// `call` must have this problem, and its addresses must be valid.

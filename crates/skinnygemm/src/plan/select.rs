@@ -131,7 +131,8 @@ fn check_sources<P: Operation>(candidate: &Candidate<P>, device: Device) -> Resu
 }
 
 impl<P: Operation> Selection<P> {
-    /// The place of the candidate that a row names. A row can only pick among the candidates, so it cannot make a result wrong.
+    /// The place of the candidate that a row names. A row can only pick among the candidates, so it cannot make a
+    /// result wrong.
     fn candidate_named(&self, text: &str, kernels: &[&dyn Kernel<P>], device: Option<Device>) -> Result<usize> {
         let asked = Override::parse(text, kernels, &self.target)?;
         if let Some(Rejection { kernel, reason }) = self.rejected.iter().find(|it| it.kernel == asked.name) {

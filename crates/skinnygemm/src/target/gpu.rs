@@ -26,9 +26,30 @@ pub(crate) enum Chip {
     Amd(&'static str, Isa),
 }
 
+/// A card that the cost models have been fitted to.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
+pub(crate) enum Card {
+    /// It also stands for every card that has no costs of its own.
+    #[default]
+    H100,
+    H200,
+}
+
+impl Card {
+    pub(crate) const ALL: [Self; 2] = [Self::H100, Self::H200];
+    /// The compute capability of all of them.
+    pub(crate) const CAPABILITY: u32 = 90;
+
+    /// From the driver's name for a device, such as "NVIDIA H200 NVL".
+    pub(crate) fn named(name: &str) -> Self {
+        Self::ALL.into_iter().find(|card| name.contains(&format!("{card:?}"))).unwrap_or_default()
+    }
+}
+
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub(crate) struct Gpu {
     pub chip: Chip,
+    pub card: Card,
     /// As the driver counts them: compute units on CDNA, and pairs of them on RDNA.
     pub multiprocessors: u32,
     /// Shared memory of one multiprocessor.
@@ -48,7 +69,7 @@ impl Gpu {
         }
     }
 
-    /// 0 for AMD.
+    /// The compute capability, as 10 × major + minor. It is 0 for AMD.
     pub(crate) fn capability(&self) -> u32 {
         if let Chip::Nvidia(capability) = self.chip { capability } else { 0 }
     }
@@ -75,7 +96,7 @@ impl Gpu {
         }
     }
 
-    /// Of one multiprocessor.
+    /// The registers of one multiprocessor.
     pub(crate) fn registers(&self) -> u32 {
         match self.isa() {
             None => 64 << 10,
@@ -93,6 +114,15 @@ impl Gpu {
     pub(crate) fn block_shared_bytes(&self, blocks: u32) -> u32 {
         let least_blocks = if matches!(self.isa(), Some(Isa::Rdna3 | Isa::Rdna4)) { 2 } else { 1 };
         self.shared_bytes / blocks.max(least_blocks) - self.reserved_shared_bytes()
+    }
+
+    /// Shared memory of at least `bytes` that lets no more than `blocks` share a multiprocessor.
+    ///
+    /// A launch that starts early goes wherever there is room. With room for more than it needs, or twice that, some
+    /// multiprocessors get more than their share.
+    pub(crate) fn crowding_out(&self, bytes: u32, blocks: u32) -> u32 {
+        let enough = (self.shared_bytes / (blocks + 1) + 128).saturating_sub(self.reserved_shared_bytes());
+        if self.is_amd() { bytes } else { bytes.max(enough) }
     }
 
     /// The FP8 and FP4 types that the hardware has.
@@ -118,7 +148,7 @@ impl Gpu {
         self.capability() >= 90
     }
 
-    /// `wgmma`, which later cards dropped.
+    /// Only Hopper has it: later cards dropped it.
     pub(crate) fn has_wgmma(&self) -> bool {
         self.capability() == 90
     }

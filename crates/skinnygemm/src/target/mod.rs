@@ -6,7 +6,7 @@ mod level;
 use std::fmt;
 use std::str::FromStr;
 
-pub(crate) use gpu::{Chip, Gpu, Isa};
+pub(crate) use gpu::{Card, Chip, Gpu, Isa};
 pub(crate) use level::Level;
 
 use crate::dtype::DType;
@@ -23,7 +23,7 @@ pub(crate) enum Processor {
 }
 
 const fn card(chip: Chip, multiprocessors: u32, shared_kib: u32) -> Target {
-    Target(Processor::Gpu(Gpu { chip, multiprocessors, shared_bytes: shared_kib * 1024 }))
+    Target(Processor::Gpu(Gpu { chip, card: Card::H100, multiprocessors, shared_bytes: shared_kib * 1024 }))
 }
 
 /// A named GPU target has the size of a typical card. A present device reports its own.

@@ -1,7 +1,8 @@
 //! The threads of an OpenMP runtime that the process uses anyway, such as PyTorch's.
 //!
 //! Those spin for a long while after each of its operations, so threads of our own would have to fight them for cores.
-//! But a team waits for every member, also for one that has lost its core. After such a wait it is left alone for a while.
+//! But a team waits for every member, also for one that has lost its core. After such a wait it is left alone for a
+//! while.
 
 use std::ffi::{c_int, c_uint, c_void};
 use std::path::Path;

@@ -49,7 +49,8 @@ fn append_locked(file: &File, required: &[&str], cells: &[(&str, String)], has_r
         text += if last == line_end { "" } else { "\n" };
         row = row_text(header.names.iter().map(cell), header.delimiter);
     }
-    // The row is written as a remark, and gets its first character last. So what a killed process leaves of it is skipped.
+    // The row is written as a remark, and gets its first character last. So what a killed process leaves of it is
+    // skipped.
     let (first, rest) = row.split_at(row.ceil_char_boundary(1));
     let [lead, first, rest, mark] = [&text, first, rest, "#"].map(|part| encode(part, &head));
     file.write_all_at(&[&lead[..], &mark.repeat(first.len() / mark.len()), &rest].concat(), length)

@@ -97,15 +97,15 @@ impl Line<'_> {
         })
     }
 
-    /// Refuses a row that a later release wrote. One that gives no version has version 1.
-    pub fn check_version(&self, newest: usize) -> Result<()> {
+    /// Gives the version of a row, which is 1 if it names none. It refuses one that a later release wrote.
+    pub fn check_version(&self, newest: usize) -> Result<usize> {
         let version = self.size("version")?.unwrap_or(1);
         ensure!(
             (1..=newest).contains(&version),
             InvalidArgument,
-            "the row has version {version}, and this release reads version {newest}; use the release that wrote it"
+            "the row has version {version}, and this release reads up to version {newest}; use the release that wrote it"
         );
-        Ok(())
+        Ok(version)
     }
 }
 

@@ -3,6 +3,7 @@
 mod append;
 mod cell;
 mod header;
+mod migration;
 mod record;
 mod sheet;
 mod table;

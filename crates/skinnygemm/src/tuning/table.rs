@@ -7,12 +7,13 @@ use rustc_hash::FxHashMap;
 
 use super::append::append;
 use super::cell::Line;
+use super::migration::from_version_1;
 use super::sheet::{in_file, read_sheet};
 use crate::error::{Result, ensure, error, quote};
 use crate::ops::Signature;
 use crate::target::Target;
 
-const VERSION: usize = 1;
+const VERSION: usize = 2;
 /// The columns that count, and then those that are for people.
 const COLUMNS: [&str; 17] = [
     "version",
@@ -80,7 +81,7 @@ impl Entry {
     }
 
     fn parse(line: &Line<'_>, path: &Path) -> Result<Self> {
-        line.check_version(VERSION)?;
+        let version = line.check_version(VERSION)?;
         let size = |column| line.required(column, Line::size);
         let (from, to) = (size("m_from")?, size("m_to")?);
         ensure!(from <= to, InvalidArgument, "m_from is {from}, which is more than m_to, {to}");
@@ -91,11 +92,22 @@ impl Entry {
             format: line.required("format", Line::parsed)?,
             traits: line.parsed("options")?.unwrap_or_default(),
         };
-        let (target, name) = (line.required("target", Line::text)?, line.required("kernel", Line::text)?);
-        let config = line.text("config")?.unwrap_or_default().split_whitespace().collect::<Vec<_>>().join(",");
-        let kernel = if config.is_empty() { name.into() } else { format!("{name}:{config}") }.to_lowercase();
+        let (target, name) =
+            (line.required("target", Line::text)?, line.required("kernel", Line::text)?.to_lowercase());
+        let target = target.parse().map_or_else(|_| quote(target), |target: Target| target.to_string());
+        let config = line.text("config")?.unwrap_or_default().to_lowercase();
+        // A cell may also hold the whole `kernel` option, with its colon and commas.
+        let (name, inline) = name.split_once(':').unwrap_or((&name, ""));
+        let pairs: Vec<_> = [inline, &config]
+            .into_iter()
+            .flat_map(|it| it.split(|c: char| c == ',' || c.is_whitespace()))
+            .filter(|it| !it.is_empty())
+            .collect();
+        let config =
+            if version == 1 { from_version_1(name, &pairs, &target, &signature).join(",") } else { pairs.join(",") };
+        let kernel = if config.is_empty() { name.into() } else { format!("{name}:{config}") };
         Ok(Self {
-            target: target.parse().map_or_else(|_| quote(target), |target: Target| target.to_string()),
+            target,
             multiprocessors: line.size("multiprocessors")?,
             signature: signature.canonical()?,
             batches: from..=to,

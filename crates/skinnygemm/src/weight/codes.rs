@@ -18,7 +18,8 @@ pub struct Outline {
 }
 
 impl Outline {
-    /// An `[n, k]` weight whose groups are consecutive columns. It is act-order only once it is [`indexed`](Self::indexed).
+    /// An `[n, k]` weight whose groups are consecutive columns. It is act-order only once it is
+    /// [`indexed`](Self::indexed).
     pub fn new(format: Format, n: usize, k: usize) -> Result<Self> {
         ensure!(
             n.max(k) <= MOST_SIZE,

@@ -143,11 +143,6 @@ impl Format {
             && self.super_group.is_none()
     }
 
-    /// The type of float codes.
-    pub(crate) fn float_code(&self) -> Option<DType> {
-        if let Element::Float(dtype) = self.element { Some(dtype) } else { None }
-    }
-
     /// The bits that a packed word gives to each code. A smaller code leaves some unused.
     pub(crate) fn word_bits(&self) -> usize {
         if self.element.bits() < 8 { 4 } else { self.element.bits() }

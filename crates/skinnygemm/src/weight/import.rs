@@ -61,7 +61,8 @@ impl<'a> FromCodes<'a> {
         Self { super_offsets: Some(super_offsets.into()), ..self }
     }
 
-    /// The group of each column, as `[K]` integers. Groups may then have any sizes, and there may be any number of them.
+    /// The group of each column, as `[K]` integers. Groups may then have any sizes, and there may be any number of
+    /// them.
     pub fn group_index(self, group_index: impl Into<View<'a>>) -> Self {
         Self { group_index: Some(group_index.into()), ..self }
     }

@@ -199,7 +199,7 @@ impl Layout {
     }
 
     /// Where each plane has `rows`, which start a strip. A dense weight has only the first.
-    pub(super) fn ranges(&self, rows: Range<usize>) -> [Range<usize>; 8] {
+    pub(crate) fn ranges(&self, rows: Range<usize>) -> [Range<usize>; 8] {
         let (first, end) = (rows.start / STRIP_ROWS, rows.end.div_ceil(STRIP_ROWS).min(self.strips));
         let strips = |start: usize, pitch: usize| start + first * pitch..start + end * pitch;
         let grid = |plane: &Range<usize>| strips(plane.start, plane.len() / self.strips.max(1));

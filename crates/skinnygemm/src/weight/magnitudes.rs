@@ -12,7 +12,8 @@ pub(crate) struct Magnitudes {
     pub leave_headroom: bool,
     /// And by 2⁹ in f16.
     pub leave_f16_headroom: bool,
-    /// Every scale, or every global scale, is below 2⁻³⁰. Such a weight is meant for a huge x, whose products with the bare codes may overflow.
+    /// Every scale, or every global scale, is below 2⁻³⁰. Such a weight is meant for a huge x, whose products with the
+    /// bare codes may overflow.
     pub are_tiny: bool,
 }
 

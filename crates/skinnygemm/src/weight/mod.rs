@@ -103,9 +103,9 @@ impl Weight {
 
     /// Starts a weight from unpacked `[N, K]` codes and their scales: `value = code * scale`.
     ///
-    /// Scales are `[N, groups]`, `[N]` where a row has one, a single value for a per-tensor format, or a grid of blocks.
-    /// They keep their type, and are never rounded. Without zero points, integer codes are signed. Float codes, and
-    /// scales of one byte, are a tensor of that type or its bit patterns as u8.
+    /// Scales are `[N, groups]`, `[N]` where a row has one, a single value for a per-tensor format, or a grid of
+    /// blocks. They keep their type, and are never rounded. Without zero points, integer codes are signed. Float codes,
+    /// and scales of one byte, are a tensor of that type or its bit patterns as u8.
     pub fn from_codes<'a>(codes: impl Into<View<'a>>, format: Format, scales: impl Into<View<'a>>) -> FromCodes<'a> {
         FromCodes::new(codes.into(), format, scales.into())
     }

@@ -47,7 +47,8 @@ impl Outline {
         Self { format, n: rows.len(), ..self.clone() }
     }
 
-    /// A cut through a group gives smaller groups with repeated scales if the fast kernels take those, or else an index.
+    /// A cut through a group gives smaller groups with repeated scales if the fast kernels take those, or else an
+    /// index.
     pub(super) fn of_columns(&self, columns: Range<usize>) -> Result<Self> {
         let (format, start, k) = (self.format, columns.start, columns.len());
         let Some(size) = format.group_size() else { return Outline::new(format, self.n, k) };
@@ -109,8 +110,8 @@ impl Outline {
     }
 }
 
-/// Writes `rows` of `from`, from `first_column` on, to the rows of `to` from `at` on. Each group of `to` must lie within
-/// one of `from`, and so must each super-group.
+/// Writes `rows` of `from`, from `first_column` on, to the rows of `to` from `at` on. Each group of `to` must lie
+/// within one of `from`, and so must each super-group.
 pub(super) fn transfer(from: &Codes, rows: Range<usize>, first_column: usize, to: &mut Codes, at: usize) {
     let mut sources: Vec<_> =
         (0..to.groups).map(|group| from.group_of(first_column + group * to.format.group_len(to.k))).collect();

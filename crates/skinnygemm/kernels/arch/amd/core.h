@@ -1,4 +1,4 @@
-// The primitives that are single instructions on AMD GPUs. amd_numbers.h and amd_matrices.h build the rest from them.
+// The primitives that are single instructions on AMD GPUs. numbers.h and mma.h build the rest from them.
 #pragma once
 
 // A function is for the host too, or constants could not be worked out with it.
@@ -79,13 +79,17 @@ SG_DEVICE u32 kept(u32 value) { return value; }
 SG_DEVICE void launch_dependents() {}
 SG_DEVICE void grid_dependency_wait() {}
 
-// There are no clusters.
-SG_DEVICE void open_mailbox(u32 mailbox);
-SG_DEVICE void expect_bytes(u32 mailbox, u32 bytes);
-SG_DEVICE void mbarrier_wait_cluster(u32 mailbox);
-SG_DEVICE void st_async(u32 rank, u32 mailbox, u32 address, Vector v);
+// AMD GPUs lack these. Kernels name them only in branches that are not compiled for those.
+SG_DEVICE void named_barrier_sync(u32 name, u32 threads);
+template <u32 kCount = 1, u32 kPitch = 0>
+SG_DEVICE void mbarrier_init(u32 first, u32 count);
+SG_DEVICE void mbarrier_arrive_expect_tx(u32 mbarrier, u32 bytes);
+SG_DEVICE void mbarrier_wait_cluster(u32 mbarrier);
 SG_DEVICE void cluster_arrive();
+SG_DEVICE void cluster_arrive_release();
 SG_DEVICE void cluster_wait();
+SG_DEVICE void st_async(u32 rank, u32 mbarrier, u32 address, Vector v);
+SG_DEVICE Vector ld_shared_cluster(u32 rank, u32 address);
 
 // ---- Memory
 
@@ -198,7 +202,7 @@ SG_DEVICE void pin(Sum& sum) {
   asm volatile("" : "+v"(sum));
 }
 
-// One MFMA or WMMA: d[16, 16] += a[16, k] * b[k, 16]. host_amd.h has the lane layouts.
+// One MFMA or WMMA: d[16, 16] += a[16, k] * b[k, 16]. host/amd.h has the lane layouts.
 template <Type kA, Type kB, class Sum, u32 kCount>
 SG_DEVICE void matrix_product(Sum (&d)[kResults], Words<kCount> a, Words<kCount> b) {
   Lanes<Sum, kResults> c;

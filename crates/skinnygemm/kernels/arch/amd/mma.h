@@ -1,10 +1,10 @@
-// The matrix primitives of nvidia.h, on MFMA and WMMA. The host model runs this file as it is.
+// The matrix primitives of nvidia/core.h, on MFMA and WMMA. The host model runs this file as it is.
 //
 // A warp keeps its 32 lanes and its fragments, so the packed layout is NVIDIA's. The tokens are the instruction's A
 // operand and the weight its B, and `fragment_thread` seats the lanes so that few values have to move:
 //
-//   wave64: lane 16t + 4 (quad / 2) + 2 twin + quad % 2. Each of the two warps has eight rows of A and eight columns
-//           of B, and the products that mix the twins are dropped.
+//   wave64: lane 16t + 4 (quad / 2) + 2 half + quad % 2. Each half of the wave is a warp, with eight rows of A and
+//           eight columns of B. The products that mix the two warps are dropped.
 //   wave32: lane 16 (t / 2) + 2 quad + t % 2. Neighbours trade halves, so that each has one whole row of the weight.
 #pragma once
 

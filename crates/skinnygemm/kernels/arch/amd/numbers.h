@@ -1,4 +1,4 @@
-// The arithmetic of nvidia.h that takes several instructions on AMD GPUs. The host model runs this file as it is.
+// The arithmetic of nvidia/core.h that takes several instructions on AMD GPUs. The host model runs this file as it is.
 #pragma once
 
 namespace sg {

@@ -1,4 +1,4 @@
-// The instructions of amd.h in plain C++, on whole waves.
+// The instructions of amd/core.h in plain C++, on whole waves.
 //
 // The lane layouts are those of AMD's instruction set guides. With g = lane / 16, a lane has row lane % 16 of A, that
 // column of B, and that column of D:

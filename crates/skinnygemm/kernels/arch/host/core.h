@@ -1,4 +1,4 @@
-// The primitives of nvidia.h in plain C++, so that tests run the real kernels without a GPU.
+// The primitives of nvidia/core.h in plain C++, so that tests run the real kernels without a GPU.
 // It also enforces what hardware leaves to luck: alignment, the order around `grid_dependency_wait`, and that an
 // asynchronous copy lands only when it is awaited.
 #pragma once
@@ -48,6 +48,7 @@ inline u32 grid_x() { return host::state->grid->blocks_x; }
 inline u32 grid_y() { return host::state->grid->blocks_y; }
 inline void sync_warp() { host::meet(host::warp().barrier, kWave, [] {}); }
 inline void sync_block() { host::meet(host::self().block->barrier, host::state->grid->threads, [] {}); }
+inline void named_barrier_sync(u32 name, u32 threads) { host::meet(host::self().block->named[name], threads, [] {}); }
 inline u32 warp_uniform(u32 value) { return value; }
 inline const u8* kept(const u8* p) { return p; }
 inline u32 kept(u32 value) { return value; }
@@ -60,32 +61,6 @@ T& shared(u32 address) {
 
 inline void launch_dependents() {}
 inline void grid_dependency_wait() { host::self().awaited = true; }
-
-inline void cluster_arrive() {
-  host::self().cluster_phase = host::state->cluster_barrier.phase;
-  host::arrive(host::state->cluster_barrier, host::state->grid->cluster * host::state->grid->threads);
-}
-inline void cluster_wait() { host::wait_past(host::state->cluster_barrier, host::self().cluster_phase); }
-
-// Here a mailbox is a barrier whose `arrived` counts down the bytes still to come, from kUnexpected until it is told.
-constexpr u32 kUnexpected = 1u << 30;
-
-inline void count_down(host::Barrier& mailbox, u32 bytes) {
-  if (mailbox.phase != 0 || mailbox.arrived < bytes) host::fault("a store to a mailbox that is not open, or is full");
-  mailbox.arrived -= bytes;
-  mailbox.phase = mailbox.arrived == 0;
-}
-
-inline void open_mailbox(u32 mailbox) { shared<host::Barrier>(mailbox) = {kUnexpected, 0}; }
-inline void expect_bytes(u32 mailbox, u32 bytes) { count_down(shared<host::Barrier>(mailbox), kUnexpected - bytes); }
-inline void mbarrier_wait_cluster(u32 mailbox) { host::wait_past(shared<host::Barrier>(mailbox), 0); }
-
-inline void st_async(u32 rank, u32 mailbox, u32 address, Vector v) {
-  if (rank >= host::state->grid->cluster) host::fault("a store to a block outside the cluster");
-  host::Block& peer = host::state->blocks[rank];
-  memcpy(host::in_shared(address, sizeof v, peer), &v, sizeof v);
-  count_down(*reinterpret_cast<host::Barrier*>(host::in_shared(mailbox, sizeof(host::Barrier), peer)), sizeof v);
-}
 
 template <class T>
 T load(const u8* p) {

@@ -7,7 +7,7 @@
 
 namespace sg::host {
 
-// Mirrors `gpu::host::Grid`.
+// Mirrors `driver::host::HostGrid`.
 struct Grid {
   u32 blocks_x, blocks_y, threads, cluster, shared_bytes, stack_bytes;
   u8* stacks;
@@ -25,23 +25,23 @@ struct Copy {
   u32 batch;
 };
 
-// A lane's share of a matrix instruction that runs in the background.
-struct Product {
-  void (*run)(const Product&);
+// A lane's share of a `wgmma` that has been started.
+struct PendingWgmma {
+  void (*run)(const PendingWgmma&);
   void* c;
   u32 b, adds, batch;
   Vector quad[4];
 };
 
-// A box that is on its way to global memory.
+// A TMA store that has been started.
 struct Store {
   const void* map;
   u32 column, row, from;
 };
 
-constexpr u32 kMostCopies = 512, kMostProducts = 32, kMostStores = 2, kMostWords = 24;
+constexpr u32 kMostCopies = 512, kMostWgmmas = 32, kMostStores = 2, kMostWords = 24;
 
-// Or a wave.
+// A warp, or on AMD a wave.
 struct Warp {
   Barrier barrier;
   // What the lanes hand to a collective instruction, and get back.
@@ -69,10 +69,10 @@ struct Fiber {
   bool done, awaited;
   const Barrier* blocked_on;
   u32 blocked_phase, cluster_phase;
-  u32 batch, copies, product_batch, products, stores;
+  u32 batch, copies, wgmma_batch, wgmmas, stores;
   Store storing[kMostStores];
   Copy* pending;
-  Product* started;
+  PendingWgmma* started;
 };
 
 struct State {
@@ -121,7 +121,7 @@ void meet(Barrier& barrier, u32 members, Action action) {
   else wait_past(barrier, phase);
 }
 
-// In host_scheduler.h.
+// Defined in scheduler.h.
 void run_grid(Grid* grid, void (*kernel)(const void*), const void* args);
 
 }  // namespace sg::host

@@ -1,4 +1,4 @@
-// The arithmetic and matrix instructions of nvidia.h that AMD GPUs lack, in plain C++.
+// The arithmetic and matrix instructions of nvidia/core.h that AMD GPUs lack, in plain C++.
 #pragma once
 
 namespace sg {

@@ -20,11 +20,11 @@ inline void fiber_main() {
 __attribute__((noinline)) inline void create(Fiber& fiber, u8* stack) {
   ucontext_t context;
   getcontext(&context);
-  const u32 copy_bytes = kMostCopies * sizeof(Copy), queue_bytes = copy_bytes + kMostProducts * sizeof(Product);
+  const u32 copy_bytes = kMostCopies * sizeof(Copy), queue_bytes = copy_bytes + kMostWgmmas * sizeof(PendingWgmma);
   context.uc_stack = {stack + queue_bytes, 0, state->grid->stack_bytes - queue_bytes};
   makecontext(&context, fiber_main, 0);
   fiber.pending = reinterpret_cast<Copy*>(stack);
-  fiber.started = reinterpret_cast<Product*>(stack + copy_bytes);
+  fiber.started = reinterpret_cast<PendingWgmma*>(stack + copy_bytes);
   state->current = &fiber;
   if (!_setjmp(state->scheduler)) setcontext(&context);
 }
@@ -78,7 +78,7 @@ void run_grid(Grid* grid, void (*kernel)(const void*), const void* args) {
       fiber.block_x = first % grid->blocks_x + i / grid->threads;
       fiber.block_y = first / grid->blocks_x;
       fiber.done = fiber.awaited = false;
-      fiber.block->ended = fiber.batch = fiber.copies = fiber.product_batch = fiber.products = fiber.stores = 0;
+      fiber.block->ended = fiber.batch = fiber.copies = fiber.wgmma_batch = fiber.wgmmas = fiber.stores = 0;
     }
     run_cluster(fibers, count);
   }

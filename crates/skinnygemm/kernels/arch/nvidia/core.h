@@ -23,6 +23,11 @@ SG_DEVICE u32 grid_y() { return gridDim.y; }
 SG_DEVICE void sync_warp() { __syncwarp(); }
 SG_DEVICE void sync_block() { __syncthreads(); }
 
+// A barrier for `threads` threads of the block. `name` is from 1 to 15.
+SG_DEVICE void named_barrier_sync(u32 name, u32 threads) {
+  asm volatile("bar.sync %0, %1;" ::"r"(name), "r"(threads) : "memory");
+}
+
 // Returns a value that all lanes share. The compiler then keeps it in a uniform register, and branches on it freely.
 SG_DEVICE u32 warp_uniform(u32 value) { return __shfl_sync(0xffffffff, value, 0); }
 
@@ -49,7 +54,7 @@ SG_DEVICE T& shared(u32 address) {
   return *static_cast<T*>(__cvta_shared_to_generic(address));
 }
 
-// ---- Dependent launch
+// ---- Programmatic dependent launch (PDL)
 
 // Lets the next kernel of the stream start early. It still waits for this one before it touches its operands.
 SG_DEVICE void launch_dependents() {
@@ -63,57 +68,6 @@ SG_DEVICE void grid_dependency_wait() {
 #if __CUDA_ARCH__ >= 900
   asm volatile("griddepcontrol.wait;" ::: "memory");
 #endif
-}
-
-// ---- Clusters: sm_90 and later
-
-// A mailbox is 8 bytes of shared memory that counts the bytes which the cluster has sent to this block.
-// One thread opens it, then every thread calls `cluster_arrive`, and `cluster_wait` before its first `send`.
-SG_DEVICE void open_mailbox(u32 mailbox) {
-  asm volatile("mbarrier.init.shared.b64 [%0], 1;" ::"r"(mailbox) : "memory");
-  asm volatile("fence.mbarrier_init.release.cluster;" ::: "memory");
-}
-
-// One thread says how many bytes will make the mailbox full. Some may have arrived already.
-SG_DEVICE void expect_bytes(u32 mailbox, u32 bytes) {
-  asm volatile("mbarrier.arrive.expect_tx.shared.b64 _, [%0], %1;" ::"r"(mailbox), "r"(bytes) : "memory");
-}
-
-SG_DEVICE void cluster_arrive() { asm volatile("barrier.cluster.arrive.relaxed.aligned;" ::: "memory"); }
-SG_DEVICE void cluster_wait() { asm volatile("barrier.cluster.wait.aligned;" ::: "memory"); }
-
-// Stores to `address` in the shared memory of block `rank` of the cluster, and tells its mailbox.
-SG_DEVICE void st_async(u32 rank, u32 mailbox, u32 address, Vector v) {
-  asm("mapa.shared::cluster.u32 %0, %0, %1;" : "+r"(address) : "r"(rank));
-  asm("mapa.shared::cluster.u32 %0, %0, %1;" : "+r"(mailbox) : "r"(rank));
-  asm volatile("st.async.shared::cluster.mbarrier::complete_tx::bytes.v4.b32 [%0], {%1, %2, %3, %4}, [%5];"
-               :
-               : "r"(address), "r"(v.word[0]), "r"(v.word[1]), "r"(v.word[2]), "r"(v.word[3]), "r"(mailbox)
-               : "memory");
-}
-
-// Waits a short while for the phase of this parity to end.
-SG_DEVICE bool mbarrier_try_wait(u32 mailbox, u32 parity) {
-  u32 passed;
-  asm volatile("{ .reg .pred p; mbarrier.try_wait.parity.shared.b64 p, [%1], %2; selp.u32 %0, 1, 0, p; }"
-               : "=r"(passed) : "r"(mailbox), "r"(parity) : "memory");
-  return passed;
-}
-
-// As `mbarrier_try_wait`, for bytes from other blocks. It takes the scope of the cluster to see what those stored.
-SG_DEVICE bool mbarrier_try_wait_cluster(u32 mailbox) {
-  u32 passed;
-  asm volatile("{ .reg .pred p; mbarrier.try_wait.parity.acquire.cluster.shared.b64 p, [%1], 0; selp.u32 %0, 1, 0, p; }"
-               : "=r"(passed) : "r"(mailbox) : "memory");
-  return passed;
-}
-
-// Returns once all the bytes have arrived. The blocks of a cluster run together, so they will; if a fault
-// means that they do not, the launch fails after seconds instead of hanging the card.
-SG_DEVICE void mbarrier_wait_cluster(u32 mailbox) {
-  SG_NO_UNROLL
-  for (u32 tries = 0; !mbarrier_try_wait_cluster(mailbox); tries++)
-    if (tries >> 26) __trap();
 }
 
 // ---- Global memory
@@ -133,35 +87,15 @@ SG_DEVICE void store(u8* p, T value) {
 
 // Reads a `Weight`, which no kernel writes. These loads are volatile to stay ahead of `grid_dependency_wait`.
 template <class T>
-SG_DEVICE T load_constant(const u8* p);
-
-template <>
-SG_DEVICE Vector load_constant<Vector>(const u8* p) {
-  Vector v;
-  asm volatile("ld.global.nc.L1::no_allocate.L2::256B.v4.u32 {%0, %1, %2, %3}, [%4];"
-               : "=r"(v.word[0]), "=r"(v.word[1]), "=r"(v.word[2]), "=r"(v.word[3])
-               : "l"(p));
-  return v;
-}
-
-template <>
-SG_DEVICE u64 load_constant<u64>(const u8* p) {
-  u64 v;
-  asm volatile("ld.global.nc.L2::256B.u64 %0, [%1];" : "=l"(v) : "l"(p));
-  return v;
-}
-
-template <>
-SG_DEVICE u32 load_constant<u32>(const u8* p) {
-  u32 v;
-  asm volatile("ld.global.nc.L2::256B.u32 %0, [%1];" : "=r"(v) : "l"(p));
-  return v;
-}
-
-template <>
-SG_DEVICE u16 load_constant<u16>(const u8* p) {
-  u16 v;
-  asm volatile("ld.global.nc.L2::256B.u16 %0, [%1];" : "=h"(v) : "l"(p));
+SG_DEVICE T load_constant(const u8* p) {
+  T v;
+  if constexpr (sizeof v == 16)
+    asm volatile("ld.global.nc.L1::no_allocate.L2::256B.v4.u32 {%0, %1, %2, %3}, [%4];"
+                 : "=r"(v.word[0]), "=r"(v.word[1]), "=r"(v.word[2]), "=r"(v.word[3])
+                 : "l"(p));
+  else if constexpr (sizeof v == 8) asm volatile("ld.global.nc.L2::256B.u64 %0, [%1];" : "=l"(v) : "l"(p));
+  else if constexpr (sizeof v == 4) asm volatile("ld.global.nc.L2::256B.u32 %0, [%1];" : "=r"(v) : "l"(p));
+  else asm volatile("ld.global.nc.L2::256B.u16 %0, [%1];" : "=h"(v) : "l"(p));
   return v;
 }
 
@@ -179,7 +113,7 @@ SG_DEVICE void cp_async(u32 to, const u8* from, bool wanted, bool exists) {
 #undef SG_COPY
 }
 
-// Closes a batch of this thread's copies.
+// Closes a batch of this thread's `cp_async` copies.
 SG_DEVICE void cp_async_commit() { asm volatile("cp.async.commit_group;" ::: "memory"); }
 
 // Waits for all of this thread's batches but the newest `kPending`.
@@ -199,16 +133,16 @@ SG_DEVICE float magnitude_of(float value) { return fabsf(value); }
 SG_DEVICE float exponential(float value) { return expf(value); }
 SG_DEVICE float complementary_erf(float value) { return erfcf(value); }
 
-// Within two units in the last place. Unlike `/`, it has no branch.
+// a / b, within two units in the last place. Unlike `/`, it has no branch.
 SG_DEVICE float quotient(float a, float b) {
   asm("div.full.f32 %0, %0, %1;" : "+f"(a) : "f"(b));
   return a;
 }
 
-// The value must not be NaN.
+// `value` must not be NaN.
 SG_DEVICE float clamp(float value, float low, float high) { return fminf(fmaxf(value, low), high); }
 
-// These two give NaN if either value is.
+// `greatest` and `least` give NaN if either value is.
 SG_DEVICE float greatest(float a, float b) {
   asm("max.NaN.f32 %0, %0, %1;" : "+f"(a) : "f"(b));
   return a;
@@ -251,10 +185,10 @@ SG_DEVICE u32 to_halves(float low, float high) {
   return bits;
 }
 
-// Whether the hardware has E4M3FN and E5M2, which the next three need.
+// Whether the hardware has E4M3FN and E5M2, which the conversions below need.
 constexpr bool kHasFp8 = __CUDA_ARCH__ >= 890;
 
-// Two bytes to two f16.
+// Converts two E4M3FN values to two f16.
 SG_DEVICE u32 from_e4m3_pair(u16 bits) {
   u32 pair;
   asm("cvt.rn.f16x2.e4m3x2 %0, %1;" : "=r"(pair) : "h"(bits));
@@ -288,7 +222,8 @@ SG_DEVICE u32 fma_pairs(u32 a, u32 b, u32 c) {
 
 // ---- Matrix instructions. Below, lane = 4 * quad + t.
 
-// Numbers the threads of a block as these instructions do. A kernel that uses them takes its warp and lane from this.
+// Numbers the threads of a block as the matrix instructions do. A kernel that uses them takes its warp and lane from
+// this.
 SG_DEVICE u32 fragment_thread() { return threadIdx.x; }
 
 // Loads four 8 x 8 matrices of 16-bit values. Lane 8i + r names row r of matrix i; word i of the result is

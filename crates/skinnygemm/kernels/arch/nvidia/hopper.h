@@ -1,54 +1,45 @@
-// The primitives of the tile family on NVIDIA GPUs. The matrix instructions need sm_90a, and the rest sm_90.
+// The primitives of the warp-specialized kernel, on sm_90a.
 #pragma once
 
 namespace sg {
 
-// A barrier for `threads` threads of the block. `name` is from 1 to 15.
-SG_DEVICE void named_barrier_sync(u32 name, u32 threads) {
-  asm volatile("bar.sync %0, %1;" ::"r"(name), "r"(threads) : "memory");
+// ---- Registers
+
+// A warpgroup, which is four warps, hands back its registers beyond kRegisters, or waits until it can have that many.
+template <u32 kRegisters>
+SG_DEVICE void setmaxnreg_dec() {
+  asm volatile("setmaxnreg.dec.sync.aligned.u32 %0;" ::"n"(kRegisters));
 }
 
-// ---- Clusters
-
-// Orders shared memory across the cluster, between an arrival and the `cluster_wait` behind it.
-SG_DEVICE void cluster_arrive_release() { asm volatile("barrier.cluster.arrive.release.aligned;" ::: "memory"); }
-
-// Reads the shared memory of block `rank` of the cluster, which must not have ended.
-SG_DEVICE Vector ld_shared_cluster(u32 rank, u32 address) {
-  Vector v;
-  asm("mapa.shared::cluster.u32 %0, %0, %1;" : "+r"(address) : "r"(rank));
-  asm volatile("ld.shared::cluster.v4.u32 {%0, %1, %2, %3}, [%4];"
-               : "=r"(v.word[0]), "=r"(v.word[1]), "=r"(v.word[2]), "=r"(v.word[3])
-               : "r"(address)
-               : "memory");
-  return v;
+template <u32 kRegisters>
+SG_DEVICE void setmaxnreg_inc() {
+  asm volatile("setmaxnreg.inc.sync.aligned.u32 %0;" ::"n"(kRegisters));
 }
 
-// ---- Gates: 8 bytes of shared memory that pass a phase when `members` have arrived, and the bytes that they announced
+// ---- mbarriers that go through many phases
 
-// Opens gates that lie 16 bytes apart. One thread does, and a barrier of the block comes before another uses them.
-// The lanes of a warp would take turns at it, with a fence for each.
-template <u32 kCount>
-SG_DEVICE void mbarrier_init(u32 first, u32 members) {
-  SG_UNROLL
-  for (u32 i = 0; i < kCount; i++)
-    asm volatile("mbarrier.init.shared.b64 [%0], %1;" ::"r"(first + 16 * i), "r"(members) : "memory");
-  asm volatile("fence.mbarrier_init.release.cluster;" ::: "memory");
+SG_DEVICE void mbarrier_arrive(u32 mbarrier) {
+  asm volatile("mbarrier.arrive.shared.b64 _, [%0];" ::"r"(mbarrier) : "memory");
 }
 
-SG_DEVICE void mbarrier_arrive(u32 gate) { asm volatile("mbarrier.arrive.shared.b64 _, [%0];" ::"r"(gate) : "memory"); }
-SG_DEVICE void mbarrier_arrive_expect_tx(u32 gate, u32 bytes) { expect_bytes(gate, bytes); }
+// Waits a short while for the phase of this parity to complete.
+SG_DEVICE bool mbarrier_try_wait(u32 mbarrier, u32 parity) {
+  u32 passed;
+  asm volatile("{ .reg .pred p; mbarrier.try_wait.parity.shared.b64 p, [%1], %2; selp.u32 %0, 1, 0, p; }"
+               : "=r"(passed) : "r"(mbarrier), "r"(parity) : "memory");
+  return passed;
+}
 
-// Returns once the gate has passed the phase of this parity. A new gate has passed an odd one. It gives up as
-// `mbarrier_wait_cluster` does, but products must be done before a trap.
-SG_DEVICE void mbarrier_wait(u32 gate, u32 parity) {
-  if (mbarrier_try_wait(gate, parity)) return;
+// Returns once the phase of this parity has completed. A new mbarrier counts as having completed an odd one. After
+// seconds it fails the launch instead of hanging the card, and no `wgmma` may be running at a trap.
+SG_DEVICE void mbarrier_wait(u32 mbarrier, u32 parity) {
+  if (mbarrier_try_wait(mbarrier, parity)) return;
   SG_NO_UNROLL
-  for (u32 tries = 0; !mbarrier_try_wait(gate, parity); tries++)
+  for (u32 tries = 0; !mbarrier_try_wait(mbarrier, parity); tries++)
     if (tries >> 26) asm volatile("wgmma.wait_group.sync.aligned 0; trap;");
 }
 
-// ---- The copy engine
+// ---- TMA
 
 // True in one lane of the warp. The compiler then knows that what it guards runs once.
 SG_DEVICE bool elect_one() {
@@ -57,21 +48,46 @@ SG_DEVICE bool elect_one() {
   return elected;
 }
 
-SG_DEVICE void prefetch_tensor_map(const TensorMap& map) { asm volatile("prefetch.tensormap [%0];" ::"l"(&map) : "memory"); }
+SG_DEVICE void prefetch_tensor_map(const TensorMap& map) {
+  asm volatile("prefetch.tensormap [%0];" ::"l"(&map) : "memory");
+}
 
-// Starts to copy a box, and counts its bytes at `gate`. Zeros stand for what is outside the matrix. `to` is a multiple
-// of 128, or of 1024 where the map says that its rows are lines, which are permuted as `swizzled` says.
+// Starts to copy a box, and counts its bytes at `mbarrier`. Zeros stand for what is outside the matrix. `to` is a
+// multiple of 128, or of 1024 where the map has the 128-byte swizzle, which `swizzled` describes.
 template <Source kSource = Source::activation>
-SG_DEVICE void tma_load(u32 to, const TensorMap& map, u32 column, u32 row, u32 gate) {
+SG_DEVICE void tma_load(u32 to, const TensorMap& map, u32 column, u32 row, u32 mbarrier) {
   asm volatile("cp.async.bulk.tensor.2d.shared::cluster.global.mbarrier::complete_tx::bytes [%0], [%1, {%2, %3}], [%4];"
                :
-               : "r"(to), "l"(&map), "r"(column), "r"(row), "r"(gate)
+               : "r"(to), "l"(&map), "r"(column), "r"(row), "r"(mbarrier)
                : "memory");
 }
 
-// ---- Matrix instructions that four warps start together, and that run in the background
+// Undoes `ldmatrix`, but for a transposition: the row that lane 8i + r names gets column r of matrix i.
+SG_DEVICE void stmatrix_trans(u32 shared_row, const Vector& v) {
+  asm volatile("stmatrix.sync.aligned.m8n8.x4.trans.shared.b16 [%0], {%1, %2, %3, %4};"
+               :
+               : "r"(shared_row), "r"(v.word[0]), "r"(v.word[1]), "r"(v.word[2]), "r"(v.word[3])
+               : "memory");
+}
 
-// Comes between writing the registers of a batch of products and starting it.
+// Lets TMA see what this thread wrote to shared memory. A barrier follows.
+SG_DEVICE void fence_proxy_async() { asm volatile("fence.proxy.async.shared::cta;" ::: "memory"); }
+
+// Starts to store a box, less what lies outside the matrix.
+SG_DEVICE void tma_store(const TensorMap& map, u32 column, u32 row, u32 from) {
+  asm volatile("cp.async.bulk.tensor.2d.global.shared::cta.bulk_group [%0, {%1, %2}], [%3];"
+               :
+               : "l"(&map), "r"(column), "r"(row), "r"(from)
+               : "memory");
+  asm volatile("cp.async.bulk.commit_group;" ::: "memory");
+}
+
+// Returns once this thread's boxes have left shared memory. The block must not end sooner.
+SG_DEVICE void tma_store_wait() { asm volatile("cp.async.bulk.wait_group.read 0;" ::: "memory"); }
+
+// ---- wgmma: matrix instructions that a warpgroup starts together, and that run in the background
+
+// Comes between writing the registers of a batch of `wgmma` and starting it. `wgmma_commit` closes the batch.
 SG_DEVICE void wgmma_fence() { asm volatile("wgmma.fence.sync.aligned;" ::: "memory"); }
 SG_DEVICE void wgmma_commit() { asm volatile("wgmma.commit_group.sync.aligned;" ::: "memory"); }
 
@@ -87,35 +103,35 @@ SG_DEVICE void pin(u32& word) { asm volatile("" : "+r"(word)::"memory"); }
 SG_DEVICE void pin(int& sum) { asm volatile("" : "+r"(sum)::"memory"); }
 
 // An instruction names each of its registers, so each count of tokens has a text of its own.
-#define SG_PLACES_8 "%0, %1, %2, %3"
-#define SG_PLACES_16 SG_PLACES_8 ", %4, %5, %6, %7"
-#define SG_PLACES_32 SG_PLACES_16 ", %8, %9, %10, %11, %12, %13, %14, %15"
-#define SG_PLACES_48 SG_PLACES_32 ", %16, %17, %18, %19, %20, %21, %22, %23"
-#define SG_PLACES_64 SG_PLACES_48 ", %24, %25, %26, %27, %28, %29, %30, %31"
-#define SG_PLACES_96 SG_PLACES_64 ", %32, %33, %34, %35, %36, %37, %38, %39, %40, %41, %42, %43, %44, %45, %46, %47"
-#define SG_PLACES_128 SG_PLACES_96 ", %48, %49, %50, %51, %52, %53, %54, %55, %56, %57, %58, %59, %60, %61, %62, %63"
-#define SG_PLACES_160 SG_PLACES_128 ", %64, %65, %66, %67, %68, %69, %70, %71, %72, %73, %74, %75, %76, %77, %78, %79"
-#define SG_PLACES_192 SG_PLACES_160 ", %80, %81, %82, %83, %84, %85, %86, %87, %88, %89, %90, %91, %92, %93, %94, %95"
-#define SG_PLACES_256 SG_PLACES_192 \
+#define SG_OPERANDS_8 "%0, %1, %2, %3"
+#define SG_OPERANDS_16 SG_OPERANDS_8 ", %4, %5, %6, %7"
+#define SG_OPERANDS_32 SG_OPERANDS_16 ", %8, %9, %10, %11, %12, %13, %14, %15"
+#define SG_OPERANDS_48 SG_OPERANDS_32 ", %16, %17, %18, %19, %20, %21, %22, %23"
+#define SG_OPERANDS_64 SG_OPERANDS_48 ", %24, %25, %26, %27, %28, %29, %30, %31"
+#define SG_OPERANDS_96 SG_OPERANDS_64 ", %32, %33, %34, %35, %36, %37, %38, %39, %40, %41, %42, %43, %44, %45, %46, %47"
+#define SG_OPERANDS_128 SG_OPERANDS_96 ", %48, %49, %50, %51, %52, %53, %54, %55, %56, %57, %58, %59, %60, %61, %62, %63"
+#define SG_OPERANDS_160 SG_OPERANDS_128 ", %64, %65, %66, %67, %68, %69, %70, %71, %72, %73, %74, %75, %76, %77, %78, %79"
+#define SG_OPERANDS_192 SG_OPERANDS_160 ", %80, %81, %82, %83, %84, %85, %86, %87, %88, %89, %90, %91, %92, %93, %94, %95"
+#define SG_OPERANDS_256 SG_OPERANDS_192 \
   ", %96, %97, %98, %99, %100, %101, %102, %103, %104, %105, %106, %107, %108, %109, %110, %111, %112, %113, " \
   "%114, %115, %116, %117, %118, %119, %120, %121, %122, %123, %124, %125, %126, %127"
 
-#define SG_SUMS_8(as, t) as(c[t][0]), as(c[t][1]), as(c[t][2]), as(c[t][3])
-#define SG_SUMS_16(as, t) SG_SUMS_8(as, t), SG_SUMS_8(as, t + 1)
-#define SG_SUMS_32(as, t) SG_SUMS_16(as, t), SG_SUMS_16(as, t + 2)
-#define SG_SUMS_48(as, t) SG_SUMS_32(as, t), SG_SUMS_16(as, t + 4)
-#define SG_SUMS_64(as, t) SG_SUMS_32(as, t), SG_SUMS_32(as, t + 4)
-#define SG_SUMS_96(as, t) SG_SUMS_64(as, t), SG_SUMS_32(as, t + 8)
-#define SG_SUMS_128(as, t) SG_SUMS_64(as, t), SG_SUMS_64(as, t + 8)
-#define SG_SUMS_160(as, t) SG_SUMS_128(as, t), SG_SUMS_32(as, t + 16)
-#define SG_SUMS_192(as, t) SG_SUMS_128(as, t), SG_SUMS_64(as, t + 16)
-#define SG_SUMS_256(as, t) SG_SUMS_128(as, t), SG_SUMS_128(as, t + 16)
+#define SG_ACCUM_8(as, t) as(c[t][0]), as(c[t][1]), as(c[t][2]), as(c[t][3])
+#define SG_ACCUM_16(as, t) SG_ACCUM_8(as, t), SG_ACCUM_8(as, t + 1)
+#define SG_ACCUM_32(as, t) SG_ACCUM_16(as, t), SG_ACCUM_16(as, t + 2)
+#define SG_ACCUM_48(as, t) SG_ACCUM_32(as, t), SG_ACCUM_16(as, t + 4)
+#define SG_ACCUM_64(as, t) SG_ACCUM_32(as, t), SG_ACCUM_32(as, t + 4)
+#define SG_ACCUM_96(as, t) SG_ACCUM_64(as, t), SG_ACCUM_32(as, t + 8)
+#define SG_ACCUM_128(as, t) SG_ACCUM_64(as, t), SG_ACCUM_64(as, t + 8)
+#define SG_ACCUM_160(as, t) SG_ACCUM_128(as, t), SG_ACCUM_32(as, t + 16)
+#define SG_ACCUM_192(as, t) SG_ACCUM_128(as, t), SG_ACCUM_64(as, t + 16)
+#define SG_ACCUM_256(as, t) SG_ACCUM_128(as, t), SG_ACCUM_128(as, t + 16)
 
 #define SG_SIZE(n, a0, a1, a2, a3, b, adds, as, shape, rest)                                                     \
-  if constexpr (kTiles * 8 == n)                                                                                 \
+  if constexpr (kFragments * 8 == n)                                                                                 \
     asm volatile("{ .reg .pred p; setp.ne.u32 p, %" #adds ", 0; wgmma.mma_async.sync.aligned.m64n" #n shape " {" \
-                 SG_PLACES_##n "}, {%" #a0 ", %" #a1 ", %" #a2 ", %" #a3 "}, %" #b ", p" rest "; }"              \
-                 : SG_SUMS_##n(as, 0)                                                                            \
+                 SG_OPERANDS_##n "}, {%" #a0 ", %" #a1 ", %" #a2 ", %" #a3 "}, %" #b ", p" rest "; }"              \
+                 : SG_ACCUM_##n(as, 0)                                                                            \
                  : "r"(a.word[0]), "r"(a.word[1]), "r"(a.word[2]), "r"(a.word[3]), "l"(descriptor), "r"(u32(add)));
 
 #define SG_SIZES(as, shape, rest) \
@@ -130,15 +146,15 @@ SG_DEVICE void pin(int& sum) { asm volatile("" : "+r"(sum)::"memory"); }
   SG_SIZE(192, 96, 97, 98, 99, 100, 101, as, shape, rest) \
   SG_SIZE(256, 128, 129, 130, 131, 132, 133, as, shape, rest)
 
-// The address in vectors, and a step that this permutation does not use.
+// The low half of a matrix descriptor: the address in vectors, and a stride that the 128-byte swizzle does not use.
 SG_DEVICE u32 wgmma_descriptor(u32 address) { return (address & 0x3ffff) >> 4 | 1 << 16; }
 
-// Starts `mma` or `mma_bytes` for each of `kTiles` tiles of tokens, each warp with its own `a`. Without `add`, the
-// products replace `c`. The tokens are the rows of a box. `b` is its `wgmma_descriptor`, plus the vectors from there to the
-// first token's 32 bytes, as if they were not permuted.
-template <Type kA, Type kB, u32 kTiles, class Sum>
-SG_DEVICE void wgmma(Sum (&c)[kTiles][4], const Vector& a, u32 b, bool add) {
-  // The vectors between eight rows, and the kind of permutation.
+// Starts `mma` or `mma_bytes` for each of `kFragments` fragments of tokens, each warp with its own `a`. Without `add`,
+// the products replace `c`. The tokens are the rows of a box. `b` is its `wgmma_descriptor`, plus the vectors from
+// there to the first token's 32 bytes, as if they were not swizzled.
+template <Type kA, Type kB, u32 kFragments, class Sum>
+SG_DEVICE void wgmma(Sum (&c)[kFragments][4], const Vector& a, u32 b, bool add) {
+  // The descriptor's high half has the vectors between eight rows, and the kind of swizzle.
   const u64 descriptor = b | u64(1024 >> 4) << 32 | u64(1) << 62;
   if constexpr (kA == Type::f16) { SG_SIZES("+f", "k16.f32.f16.f16", ", 1, 1, 0") }
   else if constexpr (kA == Type::bf16) { SG_SIZES("+f", "k16.f32.bf16.bf16", ", 1, 1, 0") }

@@ -1,7 +1,7 @@
 //! Keeps a sum of products with codes from overflowing before a small scale brings it back.
 //!
-//! A token with values near the end of f32's range is multiplied as a smaller copy, and its `x_scale` makes up for that.
-//! Both are powers of two, so no result changes that was right without.
+//! A token with values near the end of f32's range is multiplied as a smaller copy, and its `x_scale` makes up for
+//! that. Both are powers of two, so no result changes that was right without.
 
 use std::slice::from_raw_parts;
 

@@ -21,7 +21,7 @@ use super::timing::Timer;
 use super::{Access, Boxes, Compiled, Driver, Function, Gemm, GemmShape, Grid, TensorMap};
 use crate::error::{ErrorKind, Result, ensure};
 use crate::jit::Source;
-use crate::target::{Chip, Gpu};
+use crate::target::{Card, Chip, Gpu};
 
 pub(super) fn compile(source: &Source, gpu: &Gpu) -> Result<Compiled> {
     nvrtc::for_target(gpu, u32::MAX)?.compile(source, gpu)
@@ -71,6 +71,7 @@ impl Cuda {
             chip: Chip::Nvidia(
                 attribute(api::ATTRIBUTE_CAPABILITY_MAJOR)? * 10 + attribute(api::ATTRIBUTE_CAPABILITY_MINOR)?,
             ),
+            card: Card::named(&name),
             multiprocessors: attribute(api::ATTRIBUTE_MULTIPROCESSOR_COUNT)?,
             shared_bytes: attribute(api::ATTRIBUTE_SHARED_PER_MULTIPROCESSOR)?,
         };

@@ -1,7 +1,7 @@
 //! Builds a kernel for the host model with the system's C++ compiler.
 //!
-//! A test run builds thousands of kernels from a few headers, so each header is precompiled once for each target, and so
-//! is the scheduler that all of them have.
+//! A test run builds thousands of kernels from a few headers, so each header is precompiled once for each target, and
+//! so is the scheduler that all of them have.
 
 use std::collections::BTreeMap;
 use std::path::Path;

@@ -163,12 +163,12 @@ impl Driver for HostModel {
     /// Mirrors `sg::host::Map`.
     fn tensor_map(&self, address: usize, boxes: &Boxes) -> Result<TensorMap> {
         let (&Boxes { size, columns, rows, pitch, box_rows, .. }, mut map) = (boxes, TensorMap([0; 16]));
-        let (box_bytes, has_lines) = (boxes.box_columns() as usize * size, boxes.box_bytes.is_none().into());
+        let (box_bytes, is_swizzled) = (boxes.box_columns() as usize * size, boxes.box_bytes.is_none().into());
         let legal = (address | pitch | box_bytes).is_multiple_of(16)
             && columns * rows > 0
             && box_rows.max(boxes.box_columns()) <= 256;
         ensure!(legal, Driver, "{} would refuse {boxes:?} at {address:#x}", self.0.architecture());
-        map.0[..8].copy_from_slice(&[address, size, columns, rows, pitch, box_rows as usize, box_bytes, has_lines]);
+        map.0[..8].copy_from_slice(&[address, size, columns, rows, pitch, box_rows as usize, box_bytes, is_swizzled]);
         Ok(map)
     }
 

@@ -5,7 +5,6 @@ mod pass;
 use pass::{BLOCKS_AT_ONCE, Pass, Shape, THREADS, total_type};
 
 use super::args::{Loaded, ReduceArgs};
-use super::rates;
 use crate::error::Result;
 use crate::jit::Source;
 use crate::ops::reduce::ReduceProblem;
@@ -21,6 +20,7 @@ const VECTOR_BYTES: usize = 16;
 const LEAST_ITEMS: usize = 8;
 /// A multiprocessor's share of the bandwidth of memory, on the cards that have the most. Latency counts most there.
 const MEMORY_BYTES: f64 = 32_000.0;
+const LAUNCH_US: f64 = 2.0;
 const LATENCY_US: f64 = 0.8;
 /// For each level of a block's tree.
 const LEVEL_US: f64 = 0.04;
@@ -58,7 +58,7 @@ fn cost(problem: &ReduceProblem, Passes(first, second): &Passes, shape: Shape, m
         (bytes * efficiency + totals) / (MEMORY_BYTES * multiprocessors as f64),
         block_us(first) * blocks.div_ceil(multiprocessors * BLOCKS_AT_ONCE) as f64,
     ];
-    rates::LAUNCH_US
+    LAUNCH_US
         + limits.iter().map(|us| us.powi(3)).sum::<f64>().cbrt()
         + second.as_ref().map_or(0.0, |second| SECOND_PASS_US + block_us(second))
 }

@@ -3,7 +3,7 @@
 use crate::driver::Grid;
 use crate::dtype::DType;
 use crate::gpu::args::{self, ReduceArgs};
-use crate::jit::Source;
+use crate::jit::{Enumerator, Region, Source, constants};
 use crate::ops::reduce::{Finish, Fold, ReduceProblem};
 use crate::ops::walk::{Axis, OUT, Walk, X};
 use crate::target::Target;
@@ -13,6 +13,34 @@ const PARTIAL: u32 = 3;
 pub(super) const THREADS: usize = 256;
 /// The blocks that keep a multiprocessor's loads in flight.
 pub(super) const BLOCKS_AT_ONCE: usize = 4;
+
+constants! {
+    struct Constants {
+        kWarps: u32,
+        /// The types that are read, combined and written.
+        kIn: Enumerator,
+        kTotal: Enumerator,
+        kOut: Enumerator,
+        /// How values are combined, and what is made of the total. `kernels/reduce/fold.h` names the numbers.
+        kFold: u32,
+        kFinish: u32,
+        /// Whether a sum that is not finite is made again from shrunk values.
+        kMayOverflow: bool,
+        /// Whether the elements of an item belong to different outputs.
+        kAcross: bool,
+        /// Whether only one axis is reduced.
+        kOneAxis: bool,
+        /// The elements of an item.
+        kWidth: u32,
+        /// The items that a thread has in flight, in the first attempt and in the second.
+        kUnroll: u32,
+        kRetryUnroll: u32,
+        /// `[output][thread]`: the totals of the block's tree.
+        Cells: Region,
+        /// Says that a sum of the block has overflowed.
+        Flag: Region,
+    }
+}
 
 /// How the threads are laid over the work.
 #[derive(Clone, Copy)]
@@ -121,19 +149,26 @@ impl Pass {
         let is_hopper = target.gpu().is_some_and(|gpu| gpu.capability() == 90);
         let retry_batch = if is_hopper { batch } else { batch / 2 };
         let fold = [Fold::Sum, Fold::Max, Fold::Min, Fold::AbsMax].iter().position(|&fold| fold == problem.fold);
-        let source = Source::new("reduce/reduce.h", "reduce", "ReduceArgs", THREADS as u32 / 32)
-            .device_type("kIn", read)
-            .device_type("kTotal", total)
-            .device_type("kOut", if segments > 1 { partial } else { problem.out.name() })
-            .number("kFold", fold.expect("every fold is listed") as u32)
-            .number("kFinish", if segments > 1 { PARTIAL } else { finish })
-            .flag("kMayOverflow", input == Input::X && may_overflow(problem))
-            .flag("kAcross", across)
-            .flag("kOneAxis", reduced.0.len() == 1)
-            .number("kWidth", width as u32)
-            .number("kUnroll", batch as u32)
-            .number("kRetryUnroll", retry_batch as u32)
-            .resident_blocks(if is_lean { BLOCKS_AT_ONCE as u32 } else { 1 });
+        let cells = Region::new(0, [outputs as u32, THREADS as u32], total_size as u32);
+        let (flag, warps) = (Region::new(cells.end, [1], 4), THREADS as u32 / 32);
+        let constants = Constants {
+            kWarps: warps,
+            kIn: Enumerator("Type", read),
+            kTotal: Enumerator("Type", total),
+            kOut: Enumerator("Type", if segments > 1 { partial } else { problem.out.name() }),
+            kFold: fold.expect("every fold is listed") as u32,
+            kFinish: if segments > 1 { PARTIAL } else { finish },
+            kMayOverflow: input == Input::X && may_overflow(problem),
+            kAcross: across,
+            kOneAxis: reduced.0.len() == 1,
+            kWidth: width as u32,
+            kUnroll: batch as u32,
+            kRetryUnroll: retry_batch as u32,
+            Cells: cells,
+            Flag: flag,
+        };
+        let source = Source::new("reduce/reduce.h", "reduce", "ReduceArgs", warps).with(constants);
+        let source = source.blocks_per_sm(if is_lean { BLOCKS_AT_ONCE as u32 } else { 1 });
         let ((kept_args, kept_items), (reduced_args, reduced_items)) =
             (args::Walk::new(kept, outputs), args::Walk::new(reduced, width / outputs));
         let args = ReduceArgs {
@@ -150,9 +185,7 @@ impl Pass {
             kept: kept_args,
             reduced: reduced_args,
         };
-        // A total for each output of each thread, and a flag.
-        let shared_bytes = THREADS * outputs * total_size + size_of::<u32>();
-        let grid = Grid::new([kept_items.div_ceil(THREADS / slices), segments], shared_bytes as u32);
+        let grid = Grid::new([kept_items.div_ceil(THREADS / slices), segments], flag.end);
         Self { source, grid, args, batch }
     }
 }

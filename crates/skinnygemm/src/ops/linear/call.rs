@@ -27,7 +27,8 @@ pub(crate) struct Call<'a> {
     pub activation: Option<Activation>,
     pub residual: Option<Matrix>,
     pub invariant: bool,
-    /// With any step, `k`, `x` and the scales of x are what the steps leave, and get their addresses when those are queued.
+    /// With any step, `k`, `x` and the scales of x are what the steps leave, and get their addresses when those are
+    /// queued.
     pub prologue: Prologue,
     pub out: Matrix,
 }

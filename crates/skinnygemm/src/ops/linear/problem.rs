@@ -2,7 +2,7 @@
 
 use super::matrix::MatrixClass;
 use super::prologue::Prologue;
-use crate::weight::{Format, Magnitudes};
+use crate::weight::{Element, Format, Magnitudes};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub(crate) enum WeightClass {
@@ -18,6 +18,18 @@ pub(crate) enum WeightClass {
 }
 
 impl WeightClass {
+    /// `None` for a dense weight.
+    pub(crate) fn format(&self) -> Option<Format> {
+        if let WeightClass::Quantized { format, .. } = self { Some(*format) } else { None }
+    }
+
+    pub(crate) fn element(&self) -> Element {
+        match self {
+            WeightClass::Dense { matrix, .. } => Element::Dense(matrix.dtype),
+            WeightClass::Quantized { format, .. } => format.element(),
+        }
+    }
+
     /// What one weight takes in memory.
     pub(crate) fn bits(&self) -> usize {
         match self {
@@ -81,6 +93,11 @@ impl Problem {
     /// The rows of the weight that make one output.
     pub(crate) fn parts(&self) -> usize {
         1 + usize::from(self.gated)
+    }
+
+    /// The bytes of the weight's elements, without their scales.
+    pub(crate) fn weight_bytes(&self) -> f64 {
+        self.n as f64 * self.k as f64 * self.weight.bits() as f64 / 8.0
     }
 
     /// The columns of the result.

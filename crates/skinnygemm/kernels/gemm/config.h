@@ -1,0 +1,65 @@
+// What follows from the constants of a GEMM kernel.
+//
+// Every template takes those as the members of a struct C, which the launcher writes into the kernel's stub. They are
+// declared, each with its meaning, in src/gpu/gemm/config.rs. `C::Smem` is declared in src/gpu/gemm/shared_layout.rs.
+#pragma once
+
+#include "common/operands.h"
+#include "common/region.h"
+
+namespace sg {
+
+// The values of C::kElement, C::kPipeline, C::kRaster and C::kScaling.
+enum class Element { dense, integer, floating };
+enum class Pipeline { skinny, multistage, warp_specialized };
+enum class Raster { grid, bands, rows };
+enum class Scaling { last, spans, rounded };
+
+// A matrix instruction multiplies a strip of the weight, its A operand, by a fragment of tokens, its B operand.
+constexpr u32 kStripRows = 16, kFragmentTokens = 8;
+
+// The rows of the weight that make one output. Those of a gated activation lie N / 2 apart.
+template <class C>
+constexpr u32 kParts = C::kGated ? 2 : 1;
+
+template <class C>
+SG_DEVICE u32 outputs(const LinearArgs& args) {
+  return args.n / kParts<C>;
+}
+
+// K is cut into steps, a step into spans, and a span into slices, which are the columns of one matrix instruction.
+template <class C>
+constexpr u32 kSpans = C::kStep / C::kSpan;
+
+template <class C>
+constexpr u32 kSpanSlices = C::kSpan / (C::kBytes ? 32 : 16);
+
+template <class C>
+constexpr u32 kFragments = C::kTileTokens / kFragmentTokens;
+
+// A lane's f32 accumulators for each of its warp's strips and each fragment of tokens, as `mma` lays them out.
+template <class C>
+using Accumulators = float[C::kStrips][kFragments<C>][4];
+
+// The accumulators of one span of one strip, before its scales. Products of int8 add up in i32.
+template <class C>
+using Partial = Either<C::kBytes && C::kX == Type::i8, int, float>[kFragments<C>][4];
+
+// Calls `each(strip, fragment, i)` for every one of the `Accumulators`.
+template <class C, class Each>
+SG_DEVICE void for_each_accumulator(Each each) {
+  SG_UNROLL
+  for (u32 j = 0; j < C::kStrips * kFragments<C> * 4; j++) each(j / 4 / kFragments<C>, j / 4 % kFragments<C>, j % 4);
+}
+
+// Mirrors `gpu::args::GemmArgs`.
+struct GemmArgs {
+  // The steps of K, the blocks of a cluster that split them, and the work tiles along N and along M.
+  u32 steps, split, row_tiles, token_tiles;
+  // The places in shared memory that depend on the sizes: from a skinny warp's part to the next, and that of the
+  // results.
+  u32 warp_pitch, staging_at;
+  LinearArgs linear;
+};
+
+}  // namespace sg

@@ -1,0 +1,48 @@
+//! The cost model of the skinny kernel: streaming has five limits, and a start and a tail that overlap nothing.
+
+use super::{Costs, Model, dequantizer, more_fields, slowest, widening};
+use crate::gpu::gemm::scheduler::Blocks;
+use crate::gpu::gemm::shared_layout::{LINE_BYTES, Slot};
+use crate::gpu::gemm::skinny::Skinny;
+
+pub(in crate::gpu) fn model(tiling: &Skinny) -> impl Model + use<> {
+    let (it, problem) = (&tiling.mainloop, &tiling.mainloop.problem);
+    let [warps, split, depth, fragments] = [tiling.warps, tiling.split, tiling.depth, tiling.fragments].map(f64::from);
+    let [strips, slices, spans, lines] = [it.strips, it.slices(), it.scaled_spans(), it.x_lines()].map(f64::from);
+    let [tokens, slot_bytes, steps] = [tiling.tokens(), Slot::of_warp(it).bytes(), it.steps()].map(f64::from);
+    let offsets = f64::from(it.format().is_some_and(|it| it.addend_type().is_some()));
+    let imitates = f64::from(it.multiplies_fp8() && (90..120).contains(&it.gpu.capability()));
+    let (dequantize, fields, widened) = (dequantizer(it), more_fields(it) + offsets, widening(it, problem.x.dtype));
+    let (x_groups, x_bytes) = (f64::from(problem.x_group.is_some()), tokens * lines * f64::from(LINE_BYTES));
+
+    let Blocks { mean, busiest, room, at_once, waves } = tiling.blocks();
+    let (block_steps, passes) = ((steps / split).ceil(), tiling.schedule().tiles[1].max(1) as f64);
+    let (warp_steps, weight_bytes) = ((block_steps / warps).ceil(), mean * steps / split * slot_bytes / passes);
+    let in_flight = warp_steps.clamp(1.0, depth);
+    move |Costs { skinny: c, .. }: &Costs| {
+        // The instructions of one step of one warp.
+        let copies = slot_bytes * c.slot_byte + lines * (fragments * c.fragment_line + tokens * c.token_line);
+        let strip = dequantize(&c.dequantizer) + fragments * (c.mma + imitates * c.imitated_fp8);
+        let slice = strips * strip + fragments * (offsets * c.mma + widened * c.widen);
+        let span = strips * (c.span + fields * c.field + fragments * c.scale) + x_groups * fragments * c.x_scales;
+        let step = c.step + copies + slices * slice + spans * span;
+        let limits = [
+            mean * block_steps * (slot_bytes + x_bytes) / c.l2_rate,
+            busiest * block_steps * (slot_bytes + c.x_share * x_bytes) / c.port_rate,
+            step * warp_steps * (busiest * warps + c.half_busy_warps * waves),
+            waves * warp_steps * (c.latency / in_flight + c.lone_warp * step),
+        ];
+        // A further pass over the weight finds in L2 what fits there.
+        let from_memory = weight_bytes * (1.0 + (passes - 1.0) * weight_bytes / (weight_bytes + c.l2_bytes));
+        let streaming = slowest([from_memory / c.memory_rate, slowest(limits, c.overlap)], c.memory_overlap);
+
+        let first_bytes = (mean.min(at_once) * warps * slot_bytes).min(weight_bytes);
+        let start = c.launch + first_bytes / c.fill_rate + depth * (c.stage + strips * slices * c.code);
+        let blocks = busiest * warps * c.warp + split.log2() * c.cluster + f64::from(room < 2.0 * at_once) * c.no_room;
+        // Multiprocessors run dry at different times, the more so the larger the last pieces of their work are.
+        let (is_full, last_wave) = (f64::from(room == busiest && room > 1.0), f64::from(waves > 1.0) / room);
+        let dry = c.last_block / busiest + c.last_warp / warps + c.last_wave * last_wave + c.full * is_full;
+        let drain = step * (c.last_step + c.drain_share * at_once * warps * in_flight);
+        start + blocks + streaming + dry * streaming + drain + busiest * warps * tokens * strips * c.sum
+    }
+}

@@ -1,0 +1,112 @@
+//! The launcher of every GEMM kernel of ours. A kernel's own file only says what is to be launched.
+
+use bytemuck::Zeroable;
+
+use super::config::ProblemConstants;
+use super::scheduler::Schedule;
+use super::shared_layout::{Memory, Slot, Smem};
+use crate::driver::{Boxes, Grid, TensorMap};
+use crate::error::Result;
+use crate::gpu::args::{GemmArgs, LinearArgs, Loaded, TmaArgs};
+use crate::jit::Source;
+use crate::ops::{Call, CallWeight, Problem};
+use crate::plan::{Launcher, Method, Queue};
+use crate::tensor::Device;
+
+/// One legal configuration of a kernel, for one problem.
+pub(crate) trait Tiling {
+    fn launch(&self) -> Launch;
+}
+
+/// The matrices that TMA moves, without their addresses.
+#[derive(Clone, Copy)]
+pub(crate) struct TmaOperands {
+    pub x: Boxes,
+    /// The result, if TMA stores it.
+    pub out: Option<Boxes>,
+    /// The weight, if it is dense.
+    pub dense: Option<Boxes>,
+    /// The boxes of a quantized weight's planes, and the strips of each.
+    pub slot: Slot,
+    pub strips: u32,
+}
+
+/// All of a launch but the call's addresses.
+pub(crate) struct Launch {
+    pub source: Source,
+    pub grid: Grid,
+    pub args: GemmArgs,
+    pub tma: Option<TmaOperands>,
+}
+
+impl Launch {
+    /// `source` has the kernel's own constants, and gets those that all kernels have.
+    pub(crate) fn new(source: Source, problem: &Problem, schedule: Schedule, memory: Memory) -> Self {
+        let (Schedule { steps, split, .. }, Memory { layout, bytes, warp_pitch, staging_at }) = (schedule, memory);
+        let source = source.with(ProblemConstants::of(problem)).with(schedule.constants()).with(Smem(layout));
+        let [row_tiles, token_tiles] = schedule.tiles.map(|count| count as u32);
+        let args =
+            GemmArgs { steps, split, row_tiles, token_tiles, warp_pitch, staging_at, linear: Zeroable::zeroed() };
+        Self { source, grid: schedule.grid(bytes), args, tma: None }
+    }
+}
+
+impl<T: Tiling> Method for T {
+    fn sources(&self) -> Vec<Source> {
+        vec![self.launch().source]
+    }
+
+    fn grids(&self) -> Vec<Grid> {
+        vec![self.launch().grid]
+    }
+
+    fn load(&self, device: Device) -> Result<Box<dyn Launcher>> {
+        let launch = self.launch();
+        Ok(Box::new(Ready { kernel: Loaded::new(&launch.source, device)?, launch }))
+    }
+}
+
+struct Ready {
+    kernel: Loaded,
+    launch: Launch,
+}
+
+impl Ready {
+    fn map(&self, address: usize, boxes: Option<Boxes>) -> Result<TensorMap> {
+        boxes.map_or(Ok(Zeroable::zeroed()), |boxes| self.kernel.driver.tensor_map(address, &boxes))
+    }
+
+    fn with_maps(&self, gemm: GemmArgs, tma: &TmaOperands, call: &Call<'_>) -> Result<TmaArgs> {
+        let (x, out) = (self.map(call.x.address, Some(tma.x))?, self.map(call.out.address, tma.out)?);
+        let mut args = TmaArgs { x, out, gemm, ..Zeroable::zeroed() };
+        let weight = match &call.weight {
+            CallWeight::Dense { matrix, .. } => {
+                return Ok(TmaArgs { codes: self.map(matrix.address, tma.dense)?, ..args });
+            }
+            CallWeight::Quantized(weight) => weight,
+        };
+        let TmaArgs { codes, high, scales, zeros, offsets, super_scales, super_offsets, .. } = &mut args;
+        let (maps, layout) = ([codes, high, scales, zeros, offsets, super_scales, super_offsets], weight.layout());
+        for ((map, plane), region) in maps.into_iter().zip(layout.ranges(0..call.n)).zip(tma.slot.planes()) {
+            let (pitch, rows, box_bytes) = (plane.len() / layout.strips, layout.strips, region.pitches[0]);
+            let boxes =
+                Boxes { size: 8, columns: pitch / 8, rows, pitch, box_rows: tma.strips, box_bytes: Some(box_bytes) };
+            *map = self.map(weight.address() + plane.start, (box_bytes > 0).then_some(boxes))?;
+        }
+        Ok(args)
+    }
+}
+
+impl Launcher for Ready {
+    unsafe fn launch(&self, call: &Call<'_>, queue: &Queue<'_>) -> Result<()> {
+        let (Launch { grid, args, tma, .. }, stream) = (&self.launch, queue.stream);
+        let args = GemmArgs { linear: LinearArgs::new(call), ..*args };
+        // SAFETY: the caller vouches for the call.
+        unsafe {
+            match tma {
+                Some(tma) => self.kernel.launch(*grid, &self.with_maps(args, tma, call)?, stream),
+                None => self.kernel.launch(*grid, &args, stream),
+            }
+        }
+    }
+}

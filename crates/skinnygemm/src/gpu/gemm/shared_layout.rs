@@ -1,0 +1,168 @@
+//! Where the GEMM kernels have everything in shared memory. They get this as `C::Smem`, and compute no size themselves.
+
+use super::mainloop::Mainloop;
+use crate::dtype::DType;
+use crate::jit::{Constant, Region, constants};
+use crate::weight::STRIP_ROWS;
+
+/// Copies to shared memory run at full speed only to whole, aligned lines of this size. TMA also needs that alignment.
+pub(crate) const LINE_BYTES: u32 = 128;
+pub(crate) const VECTOR_BYTES: u32 = 16;
+pub(crate) const MBARRIER_BYTES: u32 = 8;
+/// A code tile has a vector for each of 32 lanes, and a word of each lane for every bit past the fourth.
+const CODE_TILE_BYTES: u32 = 32 * VECTOR_BYTES;
+const HIGH_BIT_BYTES: u32 = 32 * 4;
+/// The columns that `kernels/format/reader.h` reads at a time.
+pub(crate) const PATCH_COLUMNS: usize = 64;
+const ROWS: u32 = STRIP_ROWS as u32;
+
+constants! {
+    /// A region that a kernel does not use is empty. Each comment starts with the region's indices.
+    ///
+    /// In the skinny kernel, `X`, `Slots` and `Sums` count from the start of a warp's own memory. A region that says so
+    /// counts from the argument `staging_at`, and all others from the start of the block's memory.
+    #[derive(Default)]
+    pub(crate) struct SharedLayout {
+        /// `[stage][token][line]`: the ring of x. For the SIMT kernel, `[0][token][column]` in f32.
+        X: Region,
+        /// `[stage][owner]`: the ring of weights. A slot's owner is a warp, or with TMA one part of a gated weight.
+        Slots: Region,
+        slot: Slot,
+        /// What TMA brings to one stage.
+        kStageBytes: u32,
+        /// `[warp][span][token]`: the scales of x's groups in one step.
+        XScales: Region,
+        /// `[stage][full, empty]`: the mbarriers of the stages. The skinny kernel has one, at `staging_at`.
+        Barriers: Region,
+        /// `[token][row]`: f32 sums on their way to the epilogue. Except in the skinny kernel, from `staging_at`.
+        Sums: Region,
+        /// `[run][part][sender]`, from `staging_at`: the sums that the blocks of a cluster send to this one.
+        Inbox: Region,
+        /// `[warpgroup][box][token]`, from `staging_at`: lines of the result for TMA to store.
+        OutBoxes: Region,
+        /// `[warpgroup][token]`, from `staging_at`: the scale of each row of x.
+        TokenScales: Region,
+        /// `[share][token][row]`: each lane's share of the sums of the SIMT kernel.
+        Partials: Region,
+        /// `[part][token][row]`: the whole sums of the SIMT kernel.
+        Totals: Region,
+        /// `[warp][row][column]`: a patch on its way to a panel.
+        Patches: Region,
+    }
+
+    /// One step of some strips, counted from the start of their slot. A plane that the format lacks is empty.
+    #[derive(Clone, Copy, Default)]
+    pub(crate) struct Slot {
+        /// `[strip][code tile]`, or `[strip][row]` of a dense weight.
+        Codes: Region,
+        /// `[strip][bit of a code tile][lane]`: the fifth and sixth bits.
+        High: Region,
+        /// `[strip][entry]`, as are all below. An entry has a value for each of the 16 rows.
+        Scales: Region,
+        Zeros: Region,
+        Offsets: Region,
+        SuperScales: Region,
+        SuperOffsets: Region,
+    }
+}
+
+/// A layout, the bytes that it takes, and those of its places that are arguments because they depend on the sizes.
+#[derive(Default)]
+pub(crate) struct Memory {
+    pub layout: SharedLayout,
+    pub bytes: u32,
+    pub warp_pitch: u32,
+    pub staging_at: u32,
+}
+
+/// Puts a layout into a stub as the struct `Smem`.
+pub(crate) struct Smem(pub SharedLayout);
+
+impl Constant for Smem {
+    fn declare(&self, _: &str, to: &mut String) {
+        let mut members = String::new();
+        self.0.declare("", &mut members);
+        to.push_str("  struct Smem {\n");
+        to.extend(members.lines().flat_map(|line| ["  ", line, "\n"]));
+        to.push_str("  };\n");
+    }
+}
+
+impl Slot {
+    /// For each plane, in the order of the fields: the entries that one step of one strip touches, and the bytes of
+    /// one.
+    fn entries(mainloop: &Mainloop) -> [[u32; 2]; 7] {
+        let (step, mut entries) = (mainloop.step, [[0; 2]; 7]);
+        let Some(format) = mainloop.format() else {
+            entries[0] = [ROWS, step * mainloop.problem.weight.bits() as u32 / 8];
+            return entries;
+        };
+        let tiles = step * ROWS * format.word_bits() as u32 / 8 / CODE_TILE_BYTES;
+        // A step starts a multiple of their greatest common divisor into an entry.
+        let touched = |columns: usize| {
+            (columns - (1 << (columns | step as usize).trailing_zeros()) + step as usize - 1) / columns + 1
+        };
+        let plane = |columns: Option<usize>, dtype: Option<DType>| {
+            dtype.map_or([0; 2], |dtype| [columns.map_or(0, touched) as u32, ROWS * dtype.size() as u32])
+        };
+        let (group, super_group) = (format.group_size(), format.super_group_size());
+        [
+            [tiles, CODE_TILE_BYTES],
+            [tiles * format.high_bits() as u32, HIGH_BIT_BYTES],
+            plane(group, format.scale_type()),
+            plane(group, format.is_asymmetric().then_some(DType::U8)),
+            plane(group, format.addend_type()),
+            plane(super_group, super_group.and(Some(DType::F16))),
+            plane(super_group, super_group.and(format.addend_type()).and(Some(DType::F16))),
+        ]
+    }
+
+    #[allow(non_snake_case, reason = "they are the fields")]
+    fn of([Codes, mut High, Scales, Zeros, Offsets, SuperScales, SuperOffsets]: [Region; 7]) -> Self {
+        High.pitches[2] = 4;
+        Self { Codes, High, Scales, Zeros, Offsets, SuperScales, SuperOffsets }
+    }
+
+    /// For one warp's `cp.async`: behind the codes, each strip and span has a record with an entry of each other plane.
+    pub(crate) fn of_warp(mainloop: &Mainloop) -> Self {
+        let (entries, strips) = (Self::entries(mainloop), mainloop.strips);
+        let codes = Region::new(0, [strips, entries[0][0]], entries[0][1]);
+        let high = Region::new(codes.end, [strips, entries[1][0]], entries[1][1]);
+        let record_bytes = |planes: usize| entries[2..planes].iter().map(|[_, bytes]| bytes).sum::<u32>();
+        let records = Region::new(high.end, [strips, mainloop.spans()], record_bytes(entries.len()));
+        Self::of(std::array::from_fn(|plane| match plane {
+            0 => codes,
+            1 => high,
+            _ => Region { start: records.start + record_bytes(plane), ..records },
+        }))
+    }
+
+    /// For TMA: each plane is one box of `strips` strips. The group of rows that have only one is left out.
+    pub(crate) fn of_boxes(mainloop: &Mainloop, strips: u32) -> Self {
+        let mut end = 0u32;
+        Self::of(Self::entries(mainloop).map(|[count, bytes]| {
+            let region = Region::new(end.next_multiple_of(LINE_BYTES), [strips, count], bytes);
+            end = region.end;
+            region
+        }))
+    }
+
+    pub(crate) fn planes(&self) -> [Region; 7] {
+        [self.Codes, self.High, self.Scales, self.Zeros, self.Offsets, self.SuperScales, self.SuperOffsets]
+    }
+
+    pub(crate) fn bytes(&self) -> u32 {
+        self.SuperOffsets.end.next_multiple_of(LINE_BYTES)
+    }
+}
+
+/// [`SharedLayout::Sums`]. A vector of padding puts the tokens in different banks.
+pub(crate) fn sums(tokens: u32, strips: u32) -> Region {
+    Region::new(0, [tokens, strips * ROWS + VECTOR_BYTES / 4], 4)
+}
+
+/// [`SharedLayout::XScales`], which is empty unless x has groups. Every lane has a place, whatever the tokens.
+pub(crate) fn x_scales(start: u32, mainloop: &Mainloop, warps: u32, tokens: u32) -> Region {
+    let warps = mainloop.problem.x_group.map_or(0, |_| warps);
+    Region::new(start, [warps, mainloop.spans(), tokens.next_multiple_of(32)], 4)
+}

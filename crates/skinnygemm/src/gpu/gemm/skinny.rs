@@ -1,0 +1,228 @@
+//! The legal configurations of the skinny kernel, and the sizes that follow from each.
+
+use std::ops::RangeInclusive;
+
+use super::launcher::{Launch, Tiling};
+use super::mainloop::{FRAGMENT_TOKENS, Mainloop};
+use super::requirements::weight_has_vectors;
+use super::scheduler::{Blocks, Raster, Schedule, all_strips};
+use super::shared_layout::{self, LINE_BYTES, Memory, SharedLayout, Slot, VECTOR_BYTES};
+use crate::dtype::DType;
+use crate::jit::{Region, Source};
+use crate::ops::{MatrixClass, Problem};
+use crate::plan::Config;
+use crate::target::Gpu;
+use crate::weight::{Element, STRIP_ROWS};
+
+const MOST_FRAGMENTS: usize = 4;
+const STRIPS: [u32; 6] = [1, 2, 3, 4, 6, 8];
+/// With weights of 8 bits or more, x is a small part of the traffic from this many strips on.
+const MOST_WIDE_STRIPS: u32 = 4;
+const WARPS: [u32; 3] = [4, 8, 16];
+const DEPTHS: RangeInclusive<u32> = 2..=4;
+const SPLITS: [u32; 4] = [1, 2, 4, 8];
+const STEPS: [u32; 2] = [64, 128];
+
+/// An order of summation. Chain `c` of `warps · split` adds the steps `c`, `c + warps · split` and so on. Then the sums
+/// of each `warps` chains are added in turn, and then those `split` sums.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) struct Order {
+    pub step: u32,
+    pub warps: u32,
+    pub split: u32,
+    pub bytes: bool,
+}
+
+#[derive(Clone, Copy)]
+pub(crate) struct Skinny {
+    /// Every warp of a cluster takes the same strips.
+    pub mainloop: Mainloop,
+    /// The warps of a block, which split K.
+    pub warps: u32,
+    /// The stages of a warp's rings.
+    pub depth: u32,
+    /// The blocks of a cluster, which split K further.
+    pub split: u32,
+    /// The fragments of eight tokens that a block takes.
+    pub fragments: u32,
+    /// The last resort, where no configuration has registers enough.
+    may_spill: bool,
+}
+
+impl Skinny {
+    /// The useful ones, or those that keep `order`. They have the most fragments that M asks for and that fit.
+    pub(crate) fn all(mainloop: Mainloop, order: Option<Order>) -> Vec<Self> {
+        let mut orders = Vec::from_iter(order);
+        for (warps, split) in WARPS.into_iter().flat_map(|warps| SPLITS.map(|split| (warps, split))) {
+            let all = STEPS.into_iter().flat_map(|step| [true, false].map(|bytes| Order { step, warps, split, bytes }));
+            orders.extend(all.filter(|_| order.is_none()));
+        }
+        let most = mainloop.problem.m.div_ceil(FRAGMENT_TOKENS as usize).next_power_of_two().min(MOST_FRAGMENTS);
+        let with_fragments = |(fragments, may_spill)| {
+            let mut all = Vec::new();
+            for strips in STRIPS {
+                for depth in mainloop.useful_stages(DEPTHS) {
+                    let tilings = orders.iter().map(|&Order { step, warps, split, bytes }| {
+                        let mainloop = Mainloop { strips, step, bytes, ..mainloop };
+                        Self { mainloop, warps, depth, split, fragments, may_spill }
+                    });
+                    all.extend(
+                        tilings.filter(|it| it.is_busy() && (order.is_some() || it.has_good_order()) && it.fits()),
+                    );
+                }
+            }
+            all
+        };
+        let attempts = (0..=most.ilog2()).rev().map(|bits| (1 << bits, false)).chain([(1, true)]);
+        attempts.map(with_fragments).find(|all| !all.is_empty()).unwrap_or_default()
+    }
+
+    /// Whether `order` leaves room for a gate, and for the registers of a gather.
+    pub(crate) fn always_fits(mainloop: Mainloop, Order { step, warps, split, bytes }: Order, may_spill: bool) -> bool {
+        let x = MatrixClass { row_alignment: 1, ..mainloop.problem.x };
+        let problem = Problem { m: FRAGMENT_TOKENS as usize, x, gated: true, ..mainloop.problem };
+        let (depth, mainloop) =
+            (*mainloop.useful_stages(DEPTHS).start(), Mainloop { problem, strips: 2, step, bytes, ..mainloop });
+        Self { mainloop, warps, depth, split, fragments: 1, may_spill }.fits()
+    }
+
+    pub(crate) fn order(&self) -> Order {
+        Order { step: self.mainloop.step, warps: self.warps, split: self.split, bytes: self.mainloop.bytes }
+    }
+
+    fn fits(&self) -> bool {
+        let Mainloop { problem, gpu, strips, step, bytes, .. } = &self.mainloop;
+        (!bytes || self.mainloop.has_byte_instruction())
+            && (*step == LINE_BYTES || !self.mainloop.has_rows_of_bytes())
+            && strips.is_multiple_of(problem.parts() as u32)
+            && (self.split == 1 || gpu.has_clusters())
+            && match self.may_spill {
+                true => self.warps == WARPS[0] && *strips == problem.parts() as u32,
+                false => self.registers() <= Gpu::MOST_THREAD_REGISTERS && self.blocks_by_registers() > 0,
+            }
+            && self.memory().bytes <= gpu.block_shared_bytes(1)
+    }
+
+    /// Whether none of its rows and stages stays idle.
+    fn is_busy(&self) -> bool {
+        let Mainloop { problem, strips, .. } = &self.mainloop;
+        *strips as usize <= all_strips(problem).max(problem.parts())
+            && (self.depth <= *DEPTHS.start() || self.depth <= self.mainloop.steps().div_ceil(self.warps * self.split))
+            && (*strips <= MOST_WIDE_STRIPS || problem.weight.bits() == 4)
+    }
+
+    /// Leaves out what another order does better on any card: warps that stay idle, a split of K where the rows alone
+    /// give several blocks to each multiprocessor, and steps of the wrong size.
+    fn has_good_order(&self) -> bool {
+        let (mainloop, chains) = (&self.mainloop, self.warps * self.split);
+        let step_suits = match mainloop.problem.weight.bits() {
+            _ if mainloop.has_rows_of_bytes() => {
+                mainloop.bytes || mainloop.problem.x.dtype != DType::I8 || !mainloop.has_byte_instruction()
+            }
+            ..8 => mainloop.step == 128 || self.fragments > 1,
+            8 => true,
+            _ => mainloop.step == 64,
+        };
+        (chains == WARPS[0] || chains <= mainloop.steps())
+            && (self.split == 1 || self.schedule().block_tiles() <= 3 * mainloop.gpu.multiprocessors as usize)
+            && step_suits
+    }
+
+    pub(crate) fn schedule(&self) -> Schedule {
+        let Mainloop { problem, gpu, strips, .. } = &self.mainloop;
+        let schedule = Schedule::new(problem, *strips, self.fragments * FRAGMENT_TOKENS, Raster::Grid);
+        // The halves of a wave64 take as many steps as each other, so the last one may lie past K.
+        let steps = self.mainloop.steps().next_multiple_of(gpu.warps_per_wave());
+        Schedule { steps, split: self.split, chains: self.warps, ..schedule }
+    }
+
+    /// The tokens of the fullest block.
+    pub(crate) fn tokens(&self) -> u32 {
+        (self.mainloop.problem.m as u32).clamp(1, self.fragments * FRAGMENT_TOKENS)
+    }
+
+    /// A warp has its ring of weights and then that of x, whose tokens come first so that it is only as large as M
+    /// needs. At the end its sums take the place of both. A cluster's mbarrier and inbox lie behind all the warps.
+    fn memory(&self) -> Memory {
+        let (mainloop, slot, tokens) = (&self.mainloop, Slot::of_warp(&self.mainloop), self.tokens());
+        let slots = Region::new(0, [self.depth], slot.bytes());
+        let x = Region::new(slots.end, [tokens, self.depth, mainloop.x_lines()], LINE_BYTES).swapping(0, 1);
+        let sums = shared_layout::sums(tokens, mainloop.strips);
+        let (warp_pitch, parts) = (x.end.max(sums.end).next_multiple_of(LINE_BYTES), mainloop.problem.parts() as u32);
+        let runs = tokens * mainloop.strips * STRIP_ROWS as u32 / 4 / parts;
+        let inbox = Region::new(VECTOR_BYTES, [runs.div_ceil(self.split), parts, self.split], VECTOR_BYTES);
+        let (mut layout, staging_at) =
+            (SharedLayout { X: x, Slots: slots, slot, ..Default::default() }, self.warps * warp_pitch);
+        (layout.Sums, layout.Inbox) = (sums, inbox);
+        Memory { layout, bytes: staging_at + if self.split > 1 { inbox.end } else { 0 }, warp_pitch, staging_at }
+    }
+
+    /// A little more than a thread needs in order not to spill: accumulators and addresses for each strip, a step of x,
+    /// and room for what the format, a gather or Blackwell's compiler adds.
+    fn registers(&self) -> u32 {
+        let (it, fragments, x_groups) = (&self.mainloop, self.fragments, self.mainloop.problem.x_group.is_some());
+        let (per_strip, extra, offsets) = match it.format() {
+            None if !it.has_rows_of_bytes() && !x_groups => (4 * fragments + 6, 16, false),
+            // Bytes that are widened have addresses of their own in each stage.
+            None => (8 * fragments + 14, 40 + if it.bytes { 0 } else { 10 * self.depth }, false),
+            Some(format) => {
+                let plain = format.element() == Element::Int(4) && format.has_only_scales() && it.spans() == 1;
+                let of_spans = (4 + 2 * fragments) * it.spans().ilog2() + format.super_group_size().map_or(0, |_| 16);
+                let extra = if plain { 0 } else { 16 + of_spans } + if it.has_rows_of_bytes() { 24 } else { 0 };
+                let of_high_bits = 4 * format.high_bits() as u32;
+                (8 * fragments + of_high_bits + if plain { 6 } else { 14 }, extra, format.addend_type().is_some())
+            }
+        };
+        // The scales of x, and its sums, stay in registers for a whole step.
+        let per_span = 2 * fragments * (u32::from(x_groups) + u32::from(offsets || it.bytes));
+        let extra = extra + per_span * it.spans() + if x_groups { 4 * fragments + 16 } else { 0 };
+        let gathers = if it.x_has_vectors() && weight_has_vectors(&it.problem) { 0 } else { 48 };
+        let blackwell = if it.gpu.capability() >= 100 { 16 } else { 0 };
+        // On AMD, x and a strip are spread out over more registers, and each element that is gathered has a mask.
+        // Offsets take more there, too.
+        let spread = (it.gpu.spread() - 1) * (fragments + 1) * 2 * it.slices();
+        let masked_strips = it.strips.saturating_sub(if it.has_rows_of_bytes() { 1 } else { 2 });
+        let masks = if weight_has_vectors(&it.problem) { 0 } else { 80 * masked_strips };
+        let amd =
+            if it.gpu.is_amd() { spread + masks + 8 * fragments + 12 * it.strips * u32::from(offsets) } else { 0 };
+        (it.strips * per_strip + fragments * (it.step / 8 + 8) + 12 + extra + gathers + blackwell + amd)
+            .max(64)
+            .next_multiple_of(8)
+    }
+
+    fn blocks_by_registers(&self) -> u32 {
+        self.mainloop.gpu.registers() / (self.warps * 32) / self.registers().min(Gpu::MOST_THREAD_REGISTERS)
+    }
+
+    /// The blocks that one multiprocessor holds at once, if each takes this much shared memory.
+    fn blocks_that_fit(&self, shared_bytes: u32) -> u32 {
+        let gpu = &self.mainloop.gpu;
+        (gpu.shared_bytes / (shared_bytes + gpu.reserved_shared_bytes())).min(self.blocks_by_registers())
+    }
+
+    pub(crate) fn blocks(&self) -> Blocks {
+        self.schedule().blocks(&self.mainloop.gpu, self.blocks_that_fit(self.memory().bytes))
+    }
+
+    pub(crate) fn config(&self) -> Config {
+        let Self { mainloop: it @ Mainloop { strips, step, bytes, .. }, warps, depth, split, .. } = *self;
+        let sizes = [("strips", strips), ("warps", warps), ("depth", depth), ("split", split), ("step", step)];
+        Config(sizes.into_iter().chain(it.has_byte_instruction().then_some(("bytes", bytes.into()))).collect())
+    }
+}
+
+impl Tiling for Skinny {
+    fn launch(&self) -> Launch {
+        let (mainloop, mut memory, Blocks { busiest, room, .. }) = (&self.mainloop, self.memory(), self.blocks());
+        // The rings of x are left out, so that the kernel does not depend on M.
+        let most_blocks = self.blocks_that_fit(self.warps * memory.layout.Slots.end);
+        let source = Source::new("gemm/skinny.h", "skinny", "GemmArgs", self.warps).blocks_per_sm(most_blocks);
+        // Where there is room, the next kernel's blocks may start beside this one's.
+        let wanted = if room >= 2.0 * busiest { 2.0 * busiest } else { busiest };
+        if wanted < room {
+            memory.bytes = mainloop.gpu.crowding_out(memory.bytes, wanted as u32);
+        }
+        let source = source.with(mainloop.constants("skinny", [self.warps, self.depth, 1]));
+        Launch::new(source, &mainloop.problem, self.schedule(), memory)
+    }
+}

@@ -1,0 +1,106 @@
+//! The kernels of `linear`, under the names that users know, and the candidates that each has for a problem.
+
+use super::cost::{self, Costs, Model};
+use super::gemm::blas::Scheme;
+use super::gemm::mainloop::Mainloop;
+use super::gemm::simt::Simt;
+use super::gemm::skinny::Skinny;
+use super::gemm::tile::Tile;
+use super::gemm::{multistage, requirements, warp_specialized};
+use super::order::order_of;
+use crate::driver::Grid;
+use crate::ops::Problem;
+use crate::plan::{Candidate, Config, CostModel, Kernel, Method, Precision};
+use crate::target::{Gpu, Target};
+
+pub(crate) const LINEAR: &[&dyn Kernel] =
+    &[&Named("skinny", skinny), &Named("tile", tile), &Named("blas", blas), &Named("generic", generic)];
+
+type Candidates = Result<Vec<Candidate>, String>;
+
+struct Named(&'static str, fn(&Problem, Gpu) -> Candidates);
+
+impl Kernel for Named {
+    fn name(&self) -> &'static str {
+        self.0
+    }
+
+    fn is_fallback(&self) -> bool {
+        self.0 == "generic"
+    }
+
+    /// The costs are not fitted to AMD's cards, so they cannot tell where the generic kernel would win.
+    fn comes_last(&self, target: &Target) -> bool {
+        self.is_fallback() && target.gpu().is_some_and(|gpu| gpu.is_amd())
+    }
+
+    fn candidates(&self, problem: &Problem, target: &Target) -> Candidates {
+        self.1(problem, target.gpu().expect("these kernels are asked only about a GPU"))
+    }
+}
+
+fn priced(
+    gpu: &Gpu,
+    config: Config,
+    precision: Precision,
+    model: impl Model,
+    method: impl Method + 'static,
+) -> Candidate {
+    let candidate = Candidate::new(&config.0, model(cost::of(gpu)), precision, method);
+    Candidate {
+        model: Some(Box::new(move |values: &[f64]| model(Costs::from_values(values))) as CostModel),
+        ..candidate
+    }
+}
+
+fn skinny(problem: &Problem, gpu: Gpu) -> Candidates {
+    let mainloop = Mainloop::new(problem, gpu)?;
+    let all = Skinny::all(mainloop, order_of(&mainloop));
+    let most_tokens = all.first().map_or(usize::MAX, |it| it.schedule().tokens as usize * Grid::MOST_BLOCKS_Y);
+    if problem.m > most_tokens {
+        return Err(format!("M = {} is more than the {most_tokens} that its grid covers", problem.m));
+    }
+    Ok(all
+        .into_iter()
+        .map(|it| priced(&gpu, it.config(), it.mainloop.precision(), cost::skinny::model(&it), it))
+        .collect())
+}
+
+/// The three kernels for many tokens.
+fn tile(problem: &Problem, gpu: Gpu) -> Candidates {
+    if Simt::is_the_tile_kernel(problem, gpu) {
+        let config = |it: &Simt| Config([("tokens", it.tokens), ("split", it.split), ("f32", 1)][..].into());
+        let candidate = |it| priced(&gpu, config(&it), Precision::default(), cost::simt::model(&it), it);
+        return Ok(Simt::all(problem, gpu)?.into_iter().map(candidate).collect());
+    }
+    let mainloop = Mainloop { bytes: problem.x.dtype.size() == 1, ..Mainloop::new(problem, gpu)? };
+    requirements::require_products(problem)?;
+    let shapes = Tile::shapes(mainloop, order_of(&mainloop))?;
+    let mut all = Vec::from_iter(shapes.iter().filter_map(warp_specialized::fitted).map(|it| of_tile(it.0, it)));
+    all.extend(shapes.iter().filter_map(multistage::fitted).map(|it| of_tile(it.0, it)));
+    Ok(all)
+}
+
+fn of_tile(tile: Tile, method: impl Method + 'static) -> Candidate {
+    priced(&tile.mainloop.gpu, tile.config(), tile.mainloop.precision(), cost::tile::model(&tile), method)
+}
+
+fn blas(problem: &Problem, gpu: Gpu) -> Candidates {
+    let it = Scheme::new(problem, &gpu)?;
+    Ok(vec![Candidate {
+        copies: it.copies(),
+        ..priced(&gpu, it.config(), it.precision(), cost::blas::model(&it, &gpu), it)
+    }])
+}
+
+/// The one configuration of the SIMT kernel that takes every problem.
+fn generic(problem: &Problem, gpu: Gpu) -> Candidates {
+    if problem.invariant && Mainloop::new(problem, gpu).is_ok() {
+        return Err("the order of this batch-invariant call is the skinny kernel's".into());
+    }
+    if problem.invariant && Simt::is_the_tile_kernel(problem, gpu) {
+        return Err("the order of this batch-invariant call is the tile kernel's".into());
+    }
+    let it = Simt::generic(problem, gpu);
+    Ok(vec![priced(&gpu, Config([("tokens", it.tokens)][..].into()), Precision::default(), cost::simt::model(&it), it)])
+}

@@ -1,0 +1,50 @@
+//! Chooses the order of summation of a batch-invariant call: one that suits the skinny kernel at each of its batch
+//! sizes.
+
+use super::cost;
+use super::gemm::mainloop::Mainloop;
+use super::gemm::skinny::{Order, Skinny};
+use crate::dtype::DType;
+use crate::ops::{Matrix, Problem, WeightClass};
+use crate::weight::Magnitudes;
+
+const BATCHES: [usize; 3] = [1, 8, 16];
+/// More warps would leave too few registers for some strides and epilogues.
+const MOST_WARPS: u32 = 8;
+
+/// The problem without all that the order must not depend on.
+fn bare(problem: &Problem, m: usize) -> Problem {
+    let class = |dtype: DType| Matrix::row_major(0, dtype, 1, 0).class();
+    let weight = match problem.weight {
+        WeightClass::Dense { matrix, .. } => {
+            WeightClass::Dense { matrix: class(matrix.dtype), owned: matrix.dtype.size() > 1 }
+        }
+        WeightClass::Quantized { format, .. } => WeightClass::Quantized { format, magnitudes: Magnitudes::ORDINARY },
+    };
+    Problem {
+        x_group: problem.x_group,
+        ..Problem::plain([m, problem.n, problem.k], class(problem.x.dtype), weight, class(DType::F32))
+    }
+}
+
+/// `None` for a call that is not batch-invariant. The costs are always the default ones, so that cards of one target
+/// agree.
+pub(super) fn order_of(mainloop: &Mainloop) -> Option<Order> {
+    let at = |m| Mainloop { problem: bare(&mainloop.problem, m), ..*mainloop };
+    let tilings = mainloop.problem.invariant.then(|| Skinny::all(at(1), None))?;
+    let fitting = |may_spill| {
+        let mut orders = Vec::new();
+        for order in tilings.iter().map(Skinny::order).filter(|order| order.warps <= MOST_WARPS) {
+            // The widest call must be able to keep it too.
+            if !orders.contains(&order) && Skinny::always_fits(at(1), order, may_spill) {
+                orders.push(order);
+            }
+        }
+        orders
+    };
+    let orders = Some(fitting(false)).filter(|orders| !orders.is_empty()).unwrap_or_else(|| fitting(true));
+    let us = |tiling: &Skinny| cost::skinny::model(tiling)(cost::DEFAULT);
+    let best = |m, order| Skinny::all(at(m), Some(order)).iter().map(us).fold(f64::INFINITY, f64::min);
+    let costs = orders.into_iter().map(|order| (BATCHES.map(|m| best(m, order)).iter().product::<f64>(), order));
+    Some(costs.min_by(|a, b| a.0.total_cmp(&b.0)).expect("four warps that may spill fit any card").1)
+}
