@@ -4,6 +4,7 @@ pub mod bench;
 pub mod choice;
 mod coding;
 pub mod conformance;
+pub mod costs;
 pub mod data;
 pub mod memory;
 pub mod numbers;

@@ -1,0 +1,105 @@
+//! Times the candidates that matter to a fit: those that the models rank first, and some others by chance.
+
+use std::collections::{BTreeMap, HashMap};
+use std::path::Path;
+use std::sync::{OnceLock, mpsc};
+use std::thread;
+
+use fastrand::Rng;
+use skinnygemm::internal::code::{self, Source};
+use skinnygemm::internal::costs;
+use skinnygemm::internal::planning::{Planner, Signature};
+use skinnygemm::{Device, Result, Stream, Target, Weight};
+
+use super::problems::layers;
+use super::times::{self, Times};
+use crate::bench::Batch;
+use crate::timing::{Effort, Operand, Rotation};
+use crate::{data, parallel};
+
+/// Each has a multiple of the best estimate. A kernel that comes within it has this many of its best candidates timed,
+/// and this many more from among its first `POOL`.
+const SHARES: [(f64, usize, usize); 2] = [(1.3, 7, 4), (2.2, 1, 0)];
+const POOL: usize = 48;
+
+/// A candidate to time, with its estimate and its device code.
+struct Wanted {
+    kernel: String,
+    us: f64,
+    sources: Vec<Source>,
+}
+
+/// The candidates of a problem that have no time yet.
+fn wanted(call: &Signature, target: Target, known: &Times) -> Result<Vec<Wanted>> {
+    let (table, known) = (costs::table(target)?, known.get(call));
+    let mut all: Vec<_> =
+        costs::models(call, target)?.into_iter().map(|(kernel, model)| (model(&table), kernel)).collect();
+    all.sort_by(|a, b| a.0.total_cmp(&b.0));
+    let mut by_kernel = BTreeMap::<_, Vec<_>>::new();
+    for candidate @ (_, name) in &all {
+        by_kernel.entry((name.split(':').next(), name.contains("specialized=1"))).or_default().push(candidate);
+    }
+    let (rng, mut chosen) = (&mut Rng::with_seed(call.sizes.iter().sum::<usize>() as u64), Vec::new());
+    for mut ranked in by_kernel.into_values() {
+        let Some(&(_, best, others)) = SHARES.iter().find(|share| ranked[0].0 <= share.0 * all[0].0) else { continue };
+        ranked.truncate(POOL);
+        rng.shuffle(ranked.get_mut(best..).unwrap_or_default());
+        chosen.extend(ranked.into_iter().take(best + others));
+    }
+    let is_due =
+        |it: &&(f64, String)| known.and_then(|known| known.get(&it.1)).map_or(chosen.contains(it), Option::is_none);
+    let describe = |(us, kernel): &(f64, String)| {
+        let plan = Planner { kernel: Some(kernel), ..Planner::new(target) }.explain(call)?;
+        Ok(Wanted { kernel: kernel.clone(), us: *us, sources: code::sources(&plan).to_vec() })
+    };
+    all.iter().filter(is_due).map(describe).collect()
+}
+
+fn random_operand(call: &Signature) -> Result<Operand> {
+    let ([_, n, k], borrowed) = (call.sizes, call.borrowed_type());
+    let dtype = borrowed.unwrap_or(data::wide_type(call.dtype));
+    let tensor = data::periodic_tensor(if dtype.size() == 1 { 2.0 } else { 0.02 }, dtype, [n, k], Device::Cpu)?;
+    if borrowed.is_some() {
+        Ok(Operand::Plain(tensor))
+    } else {
+        Weight::quantize(&tensor, call.format).map(Operand::Packed)
+    }
+}
+
+/// Adds what is missing to the times in `file`, so that it goes on where it was stopped. Results are not checked here:
+/// that is the work of `verify` and of the conformance suite.
+pub fn sweep(device: Device, file: &Path, mut report: impl FnMut(&Signature, usize)) -> Result<()> {
+    let (target, layers) = (device.target()?, layers()?);
+    let known = times::append(file, &[]).and_then(|()| times::read(file))?;
+    let of_layer =
+        |calls: &Vec<Signature>| calls.iter().map(|call| wanted(call, target, &known)).collect::<Result<Vec<_>>>();
+    let all = parallel::map(&layers, of_layer)?;
+
+    // The other cores compile and quantize ahead of the card.
+    let sources: Vec<_> = all.iter().flatten().flatten().flat_map(|it| &it.sources).collect();
+    let compiled: HashMap<_, _> = sources.iter().map(|&source| (source, OnceLock::new())).collect();
+    let compile =
+        |source: &&Source| compiled[source].get_or_init(|| code::fill_cache(source, target).map(drop)).clone();
+    thread::scope(|scope| {
+        scope.spawn(|| parallel::map(&sources, compile));
+        let due = || layers.iter().zip(&all).filter(|(_, wanted)| wanted.iter().any(|it| !it.is_empty()));
+        let (sender, weights) = mpsc::sync_channel(2);
+        scope.spawn(move || due().try_for_each(|(calls, _)| sender.send(random_operand(&calls[0])).map_err(drop)));
+        for ((calls, wanted), weight) in due().zip(weights) {
+            let mut rotation = Rotation::new(&weight?, device)?;
+            for (call, wanted) in calls.iter().zip(wanted) {
+                let (mut batch, mut rows) = (Batch::for_timing(call, device)?, Vec::new());
+                let effort = Effort::for_calls_of(wanted.first().map_or(1.0, |it| it.us));
+                for Wanted { kernel, sources, .. } in wanted {
+                    sources.iter().try_for_each(|source| compile(&source))?;
+                    let mut run = |weight: &Operand, stream: &Stream| batch.run(weight, Some(kernel), stream);
+                    rotation.once(&mut run)?;
+                    rows.push((call, &**kernel, rotation.time(effort, [&mut run])?[0].mean()));
+                }
+                times::append(file, &rows)?;
+            }
+            report(&calls[0], wanted.iter().map(Vec::len).sum());
+        }
+        Ok(())
+    })
+}
