@@ -69,7 +69,9 @@ class StagedEpilogue {
 
   SG_DEVICE void store_plainly(const Epilogue<C, 4, true>& epilogue, u32 first_token, u32 token, u32 tokens) const {
     // The loads of this many tokens overlap, as far as the registers allow.
-    constexpr u32 kTogether = C::kMostSplit > 1 ? 1 : C::kFused && (C::kProducerWarps < 4 || C::kWarps > 8) ? 2 : 4;
+    constexpr bool kHasManySums = C::kPipeline == Pipeline::multistage && C::kStrips * C::kTileTokens >= 256;
+    constexpr bool kIsTight = kHasManySums || (C::kFused && (C::kProducerWarps < 4 || C::kWarps > 8));
+    constexpr u32 kTogether = C::kMostSplit > 1 ? 1 : kIsTight ? 2 : 4;
     const u32 stride = kPassTokens * split();
     u8* out = args.out.data + (first_token + token) * args.out.row_stride + column * u64(2);
     SG_NO_UNROLL

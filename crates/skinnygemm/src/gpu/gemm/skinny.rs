@@ -179,12 +179,13 @@ impl Skinny {
         let gathers = if it.x_has_vectors() && weight_has_vectors(&it.problem) { 0 } else { 48 };
         let blackwell = if it.gpu.capability() >= 100 { 16 } else { 0 };
         // On AMD, x and a strip are spread out over more registers, and each element that is gathered has a mask.
-        // Offsets take more there, too.
+        // Offsets, and zero points for every 16 columns, take more there too.
         let spread = (it.gpu.spread() - 1) * (fragments + 1) * 2 * it.slices();
         let masked_strips = it.strips.saturating_sub(if it.has_rows_of_bytes() { 1 } else { 2 });
         let masks = if weight_has_vectors(&it.problem) { 0 } else { 80 * masked_strips };
+        let addends = offsets || (it.span() == 16 && it.format().is_some_and(|format| format.is_asymmetric()));
         let amd =
-            if it.gpu.is_amd() { spread + masks + 8 * fragments + 12 * it.strips * u32::from(offsets) } else { 0 };
+            if it.gpu.is_amd() { spread + masks + 8 * fragments + 12 * it.strips * u32::from(addends) } else { 0 };
         (it.strips * per_strip + fragments * (it.step / 8 + 8) + 12 + extra + gathers + blackwell + amd)
             .max(64)
             .next_multiple_of(8)
