@@ -3,8 +3,8 @@
 //
 // - Every pointer must be NULL or point to what its type and comment say. A NULL that is not allowed gives a status.
 // - A struct that starts with `struct_size` may grow. Fill it with zeros, set that field, and then those that you need.
-// - Structs, shapes and strings are read during the call. The memory of a tensor or a weight must last until the work that
-//   was queued has finished.
+// - Structs, shapes and strings are read during the call. The memory of a tensor or a weight must last until the work
+//   that was queued has finished.
 // - A scale that is one f32 on the CPU, with no dimensions, is read during the call as a number, wherever x is.
 // - A call that is refused leaves its tensors untouched, and NULL where it would have put a handle.
 // - Any thread may call any function.
@@ -82,7 +82,8 @@ typedef struct sg_checkpoint sg_checkpoint;
 // One layer, which lasts as long as its checkpoint. Its values stay in the file until they are asked for.
 typedef struct sg_layer sg_layer;
 
-// An `[N, K]` weight, packed once for every batch size. The library never changes it, so threads and streams can share it.
+// An `[N, K]` weight, packed once for every batch size. The library never changes it, so threads and streams can share
+// it.
 typedef struct sg_weight sg_weight;
 
 // Where memory is. It is DLPack's `DLDevice`.
@@ -177,8 +178,8 @@ typedef struct sg_plan {
 typedef struct sg_options {
   // `sizeof(sg_options)`.
   size_t struct_size;
-  // A `cudaStream_t`, `CUstream` or `hipStream_t` of the operands' device. NULL is its default stream. A call on the CPU
-  // has finished when it returns.
+  // A `cudaStream_t`, `CUstream` or `hipStream_t` of the operands' device. NULL is its default stream. A call on the
+  // CPU has finished when it returns.
   void *stream;
   // Gives scratch memory on a GPU, aligned to 256 bytes, or NULL if it has none. It is called on the calling thread.
   // Without it, scratch memory comes from the driver's stream-ordered pool.
@@ -204,7 +205,8 @@ typedef struct sg_quantize_args {
   size_t struct_size;
   // The values, or for `sg_dequantize_linear` the codes.
   const struct sg_tensor *x;
-  // One value, a vector along `axis`, a tensor of the rank of `x` that broadcasts to it, or one value for each block.
+  // One value, a vector along `axis`, a tensor of the rank of `x` that broadcasts to it, or one value for each
+  // block.
   const struct sg_tensor *scale;
   // With the shape of `scale` and the type of the codes.
   const struct sg_tensor *zero_point;
@@ -230,8 +232,8 @@ typedef struct sg_dynamic_quantize_args {
   const char *format;
   // Receives the codes, with the shape of `x`.
   const struct sg_tensor *codes;
-  // Receives the scales: one for "tensor", `[..., 1]` for "channel" and `[..., groups]` for groups. They are f32 unless
-  // the format names their type.
+  // Receives the scales: one for "tensor", `[..., 1]` for "channel" and `[..., groups]` for groups. They are f32
+  // unless the format names their type.
   const struct sg_tensor *scales;
 } sg_dynamic_quantize_args;
 
@@ -336,10 +338,9 @@ extern "C" {
 // Opens a folder, a safetensors, GGUF or ONNX file, or a hub id. Every header is checked here.
 enum sg_status sg_load(const char *model, struct sg_checkpoint **result);
 
-// What was passed over in opening it, such as an unknown key of its config, with a line for each; or NULL. The text lasts
-// as long as the checkpoint.
-enum sg_status sg_checkpoint_warnings(const struct sg_checkpoint *checkpoint,
-                                      const char **text);
+// What was passed over in opening it, such as an unknown key of its config, with a line for each; or NULL. The text
+// lasts as long as the checkpoint.
+enum sg_status sg_checkpoint_warnings(const struct sg_checkpoint *checkpoint, const char **text);
 
 // The number of layers.
 enum sg_status sg_checkpoint_count(const struct sg_checkpoint *checkpoint, size_t *count);
@@ -391,11 +392,9 @@ enum sg_status sg_linear(const struct sg_linear_args *args, const struct sg_opti
 // Frees a plan and its strings. NULL is allowed.
 void sg_plan_free(struct sg_plan *plan);
 
-// Makes these tuning tables steer every later `sg_linear`, and gives the number of their rows. They replace any that were
-// loaded before, unless this fails. With a `count` of 0, the rule chooses again.
-enum sg_status sg_load_tuning(const char *const *paths,
-                              size_t count,
-                              size_t *rows);
+// Makes these tuning tables steer every later `sg_linear`, and gives the number of their rows. They replace any that
+// were loaded before, unless this fails. With a `count` of 0, the rule chooses again.
+enum sg_status sg_load_tuning(const char *const *paths, size_t count, size_t *rows);
 
 // The sum, which is 0 over nothing.
 enum sg_status sg_reduce_sum(const struct sg_reduce_args *args, const struct sg_options *options);
@@ -418,14 +417,13 @@ const char *sg_last_error(void);
 // The version of the library that is loaded, such as "0.1.0".
 const char *sg_version(void);
 
-// Rounds a float `[N, K]` array to a format such as "int4", on the array's device. Work that writes the array must have
-// finished, and the array is not needed afterwards.
+// Rounds a float `[N, K]` array to a format such as "int4", on the array's device. Work that writes the array must
+// have finished, and the array is not needed afterwards.
 enum sg_status sg_weight_quantize(const struct sg_tensor *array, const char *format, struct sg_weight **result);
 
-// Packs `((code - zero) * scale + offset) * global_scale` without loss, on the device of the codes. Work that writes the
-// arrays must have finished.
-enum sg_status sg_weight_from_codes(const struct sg_codes_args *args,
-                                    struct sg_weight **result);
+// Packs `((code - zero) * scale + offset) * global_scale` without loss, on the device of the codes. Work that writes
+// the arrays must have finished.
+enum sg_status sg_weight_from_codes(const struct sg_codes_args *args, struct sg_weight **result);
 
 // The same weight on `device`. On its own device the two share their memory. Both must be freed.
 enum sg_status sg_weight_to_device(const struct sg_weight *weight, struct sg_device device, struct sg_weight **result);
@@ -433,16 +431,17 @@ enum sg_status sg_weight_to_device(const struct sg_weight *weight, struct sg_dev
 // The bytes that `sg_weight_pack_into` needs on `device`.
 enum sg_status sg_weight_nbytes_on(const struct sg_weight *weight, struct sg_device device, size_t *nbytes);
 
-// The same weight in your own memory, packed for the device that this is on. `memory` is a contiguous vector of at least
-// `sg_weight_nbytes_on` values of `SG_U8`, aligned to 16, that no queued work still uses. It has been written when the
-// call returns. Keep it as it is while the result is used. Both weights must be freed, which never frees `memory`.
+// The same weight in your own memory, packed for the device that this is on. `memory` is a contiguous vector of at
+// least `sg_weight_nbytes_on` values of `SG_U8`, aligned to 16, that no queued work still uses. It has been written
+// when the call returns. Keep it as it is while the result is used. Both weights must be freed, which never frees
+// `memory`.
 enum sg_status sg_weight_pack_into(const struct sg_weight *weight,
                                    const struct sg_tensor *memory,
                                    struct sg_weight **result);
 
-// The same weight, read from `memory`, to which you have copied what `sg_weight_pack_into` wrote for it. Nothing is copied
-// or repacked, and the memory of `weight` is not read. Your copy must have finished before the first call: on a GPU, a
-// kernel may read a weight before earlier work on its stream is done.
+// The same weight, read from `memory`, to which you have copied what `sg_weight_pack_into` wrote for it. Nothing is
+// copied or repacked, and the memory of `weight` is not read. Your copy must have finished before the first call: on a
+// GPU, a kernel may read a weight before earlier work on its stream is done.
 enum sg_status sg_weight_with_memory(const struct sg_weight *weight,
                                      const struct sg_tensor *memory,
                                      struct sg_weight **result);

@@ -17,8 +17,7 @@ const PREFACE: &str = "\
 // - Every pointer must be NULL or point to what its type and comment say. A NULL that is not allowed gives a status.
 // - A struct that starts with `struct_size` may grow. Fill it with zeros, set that field, and then those that you need.
 // - Structs, shapes and strings are read during the call. The memory of a tensor or a weight must last until the work
-// that
-//   was queued has finished.
+//   that was queued has finished.
 // - A scale that is one f32 on the CPU, with no dimensions, is read during the call as a number, wherever x is.
 // - A call that is refused leaves its tensors untouched, and NULL where it would have put a handle.
 // - Any thread may call any function.";
