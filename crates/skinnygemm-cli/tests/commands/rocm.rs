@@ -39,7 +39,8 @@ fn a_target_that_the_compiler_does_not_know_is_an_error() {
 fn compile_writes_code_objects_and_says_how_they_are_launched() {
     let Some(_) = rocm() else { return };
     let (folder, cache) = (folder_with(&[]), ("SKINNYGEMM_CACHE_DIR", "cache"));
-    let compiled = json_of(&run(&format!("compile {LAYER} --m 4,512 --target gfx942 --json"), folder.path(), &[cache]));
+    let compiled =
+        json_of(&run(&format!("compile {LAYER} --m 4,2048 --target gfx942 --json"), folder.path(), &[cache]));
     for row in rows(&compiled) {
         let object = fs::read(folder.path().join(row["file"].as_str().unwrap())).unwrap();
         // The ELF header names AMD's GPUs as the machine, and gfx942 in its flags.
@@ -57,7 +58,7 @@ fn compile_writes_code_objects_and_says_how_they_are_launched() {
     build("idle_hip.c", &folder.path().join("libamdhip64.so.7"));
     let settings = [cache, ("SKINNYGEMM_ROCM_LIBS", folder.path().to_str().unwrap()), NO_CARD[1]];
     let errors = |arguments: &str| String::from_utf8(run(arguments, folder.path(), &settings).stderr).unwrap();
-    for (m, entry) in [(4, "skinnygemm_skinny"), (512, "skinnygemm_multistage")] {
+    for (m, entry) in [(4, "skinnygemm_skinny"), (2048, "skinnygemm_multistage")] {
         let is_it = |row: &&serde_json::Value| {
             row["entry"] == entry && row["call"].as_str().unwrap().contains(&format!("M={m} "))
         };

@@ -29,9 +29,14 @@ impl Kernel for Named {
         self.0 == "generic"
     }
 
-    /// The costs are not fitted to AMD's cards, so they cannot tell where the generic kernel would win.
-    fn comes_last(&self, target: &Target) -> bool {
-        self.is_fallback() && target.gpu().is_some_and(|gpu| gpu.is_amd())
+    /// The generic kernel competes only with a BLAS call that must copy the weight. Its costs are too coarse to
+    /// tell where it would beat any other kernel.
+    fn comes_last(&self, problem: &Problem, target: &Target) -> bool {
+        let has_better = |gpu: Gpu| {
+            let reads_in_place = || Scheme::new(problem, &gpu).is_ok_and(|blas| blas.weight.is_some());
+            gpu.is_amd() || Mainloop::new(problem, gpu).is_ok() || reads_in_place()
+        };
+        self.is_fallback() && target.gpu().is_some_and(has_better)
     }
 
     fn candidates(&self, problem: &Problem, target: &Target) -> Candidates {

@@ -21,8 +21,8 @@ pub(crate) trait Kernel<P: Operation = Problem>: Sync {
         false
     }
 
-    /// Whether it ranks behind all others on this target, whatever its cost.
-    fn comes_last(&self, _target: &Target) -> bool {
+    /// Whether it ranks behind all others, whatever its cost.
+    fn comes_last(&self, _problem: &P, _target: &Target) -> bool {
         false
     }
 

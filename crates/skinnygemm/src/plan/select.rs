@@ -99,7 +99,7 @@ pub(crate) fn select<P: Operation>(
             Err(reason) => rejected.push(Rejection { kernel: kernel.name(), reason }),
         }
     }
-    let is_last = |kernel: &dyn Kernel<P>| kernel.comes_last(&target);
+    let is_last = |kernel: &dyn Kernel<P>| kernel.comes_last(problem, &target);
     ranked.sort_by(|a, b| is_last(a.0).cmp(&is_last(b.0)).then(a.1.cost.total_cmp(&b.1.cost)));
     let (emulated, source) = (!lacking.is_empty(), if asked.is_some() { "caller" } else { "rule" });
     let (signature, row_note) = (problem.signature(), None);
