@@ -58,9 +58,10 @@ pub fn is_held_out(call: &Signature) -> bool {
     LAYER_SHAPES.contains(&[call.sizes[1], call.sizes[2]])
 }
 
-/// How often a problem counts in a fit. Most users have int4 weights.
+/// How often a problem counts in a fit. Most users have int4 weights, and most calls have one token.
 pub(super) fn weight(call: &Signature) -> f64 {
-    if call.format.element() == Element::Int(4) { 2.0 } else { 1.0 }
+    let doubled = |is_common| if is_common { 2.0 } else { 1.0 };
+    doubled(call.format.element() == Element::Int(4)) * doubled(call.sizes[0] == 1)
 }
 
 pub(super) fn signature(sizes: [usize; 3], dtype: DType, format: &str, options: &str) -> Result<Signature> {

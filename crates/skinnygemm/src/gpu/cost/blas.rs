@@ -14,7 +14,7 @@ pub(in crate::gpu) fn model(scheme: &Scheme, gpu: &Gpu) -> impl Model + use<> {
     let pieces = row_panels * problem.m.div_ceil(scheme.tokens) as f64;
     let padding = if problem.m > LEAST_TILE { problem.m.next_multiple_of(2 * LEAST_TILE) as f64 - m } else { 0.0 };
     // Where its tiles would leave half of the card idle, it splits a long K.
-    let is_narrow = 2.0 * (problem.m.div_ceil(LEAST_TILE) * problem.n.div_ceil(LEAST_TILE)) as f64 <= multiprocessors;
+    let filled = (problem.m.div_ceil(LEAST_TILE) * problem.n.div_ceil(LEAST_TILE)).max(1) as f64 / multiprocessors;
     let [copies_x, copies_weight, copies_sums] =
         [scheme.x, scheme.weight, scheme.out].map(|it| f64::from(it.is_none()));
     let passes = copies_weight * row_panels + (copies_x + copies_sums) * pieces;
@@ -28,7 +28,8 @@ pub(in crate::gpu) fn model(scheme: &Scheme, gpu: &Gpu) -> impl Model + use<> {
         let [products, memory] =
             [tokens * n * k / rate, (m + n) * k * bytes / c.memory_rate].map(|us| us / multiprocessors);
         let moving = (m * n * c.result + (copied + copies_sums * m * n * c.sum_bytes) / c.pass_rate) / multiprocessors;
-        let launches = pieces * c.call + passes * c.pass + f64::from(is_narrow) * c.second_launch * k / (k + c.long_k);
+        let splits = f64::from(filled <= 0.5) / (1.0 + (c.long_row * filled / (k * bytes)).powi(4));
+        let launches = pieces * c.call + passes * c.pass + splits * c.second_launch;
         launches + slowest([products, memory, k.min(c.split_k) * column], c.overlap) + moving
     }
 }

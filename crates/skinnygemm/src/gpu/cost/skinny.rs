@@ -42,7 +42,10 @@ pub(in crate::gpu) fn model(tiling: &Skinny) -> impl Model + use<> {
         // Multiprocessors run dry at different times, the more so the larger the last pieces of their work are.
         let (is_full, last_wave) = (f64::from(room == busiest && room > 1.0), f64::from(waves > 1.0) / room);
         let dry = c.last_block / busiest + c.last_warp / warps + c.last_wave * last_wave + c.full * is_full;
+        let tail = (dry + c.uneven * (1.0 - mean / busiest)) * streaming;
+        let refills = c.refill * slot_bytes * (1.0 - in_flight / warp_steps.max(1.0));
         let drain = step * (c.last_step + c.drain_share * at_once * warps * in_flight);
-        start + blocks + streaming + dry * streaming + drain + busiest * warps * tokens * strips * c.sum
+        let sums = tokens * (busiest * warps * strips * c.sum + f64::from(split > 1.0) * c.exchange);
+        start + blocks + streaming + refills + tail + drain + sums
     }
 }

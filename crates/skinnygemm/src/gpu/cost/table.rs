@@ -30,14 +30,17 @@ plain_structs! {
         latency, lone_warp, half_busy_warps: f64;
         // How well the limits overlap one another, and then memory.
         overlap, memory_overlap: f64;
-        // The start: a launch, its first bytes, a stage, and fetching the code of one slice of a stage.
-        launch, fill_rate, stage, code: f64;
+        // The start: a launch, its first bytes, a stage, and fetching the code of one slice of a stage. Then a byte of
+        // a slot, where a chain is longer than its ring.
+        launch, fill_rate, stage, code, refill: f64;
         // A warp, each doubling of a cluster, and leaving the next kernel no room.
         warp, cluster, no_room: f64;
-        // The shares of a block's, a warp's and a wave's time that are a tail, and of all time where blocks just fit.
-        last_block, last_warp, last_wave, full: f64;
-        // The end: the last step in steps, a share of the arithmetic on the last stages, and each sum.
-        last_step, drain_share, sum: f64;
+        // The shares of a block's, a warp's and a wave's time that are a tail, of all time where blocks just fit, and
+        // of the time that multiprocessors idle.
+        last_block, last_warp, last_wave, full, uneven: f64;
+        // The end: the last step in steps, a share of the arithmetic on the last stages, each sum, and each token
+        // that a cluster exchanges.
+        last_step, drain_share, sum, exchange: f64;
     }
 
     #[derive(Debug)]
@@ -75,9 +78,9 @@ plain_structs! {
         fp8_rate, half_rate, f32_rate, more_tokens, more_f32_tokens, padding_share: f64;
         // A call and a result, bytes from memory, and how well the limits overlap.
         call, result, memory_rate, overlap: f64;
-        // A column of a small problem, up to the K from which it is split. The second launch of that is half due at
-        // `long_k`.
-        column, fp8_column, split_k, second_launch, long_k: f64;
+        // A column of a small problem, up to the K from which it is split. The second launch of that is half due where
+        // the bytes of a row, over the share of the card that its tiles fill, are `long_row`.
+        column, fp8_column, split_k, second_launch, long_row: f64;
         // A pass over a panel: its launch, its bytes, and the bytes that each sum counts as.
         pass, pass_rate, sum_bytes: f64;
     }
