@@ -1,11 +1,13 @@
 //! The native module of the Python package.
 #![allow(clippy::too_many_arguments, reason = "they are Python's keyword arguments")]
 
+mod activation;
 mod array;
 mod call;
 mod checkpoint;
 mod convert;
 mod errors;
+mod experts;
 mod format;
 mod linear;
 mod memory;
@@ -89,12 +91,15 @@ fn _core(module: &Bound<'_, PyModule>) -> PyResult<()> {
     module.add_class::<format::PyFormat>()?;
     module.add_class::<checkpoint::PyCheckpoint>()?;
     module.add_class::<PyWeight>()?;
+    module.add_class::<activation::PySwiglu>()?;
     module.add_class::<weight::Staged>()?;
     module.add_class::<packing::PyPacking>()?;
     module.add_class::<plan::PyPlan>()?;
     module.add_function(wrap_pyfunction!(linear::linear, module)?)?;
     module.add_function(wrap_pyfunction!(linear::joined_linear, module)?)?;
-    module.add_function(wrap_pyfunction!(linear::is_gated, module)?)?;
+    module.add_function(wrap_pyfunction!(activation::is_gated, module)?)?;
+    module.add_function(wrap_pyfunction!(experts::experts, module)?)?;
+    module.add_function(wrap_pyfunction!(experts::grouped_linear, module)?)?;
     module.add_function(wrap_pyfunction!(call::explain, module)?)?;
     module.add_function(wrap_pyfunction!(convert::cast, module)?)?;
     module.add_function(wrap_pyfunction!(convert::quantize_linear, module)?)?;

@@ -1,20 +1,15 @@
 //! `linear`.
 
 use pyo3::prelude::*;
-use skinnygemm::{Activation, Linear, WeightRef};
+use skinnygemm::{Linear, WeightRef};
 
+use crate::activation::activation_of;
 use crate::array::Array;
 use crate::call::{Call, finish, set_if_given};
-use crate::errors::{Argument, Optional};
+use crate::errors::Optional;
 use crate::format;
 use crate::operand::{self, Operand};
 use crate::scale::ScaleArgument;
-
-/// Whether an activation halves N.
-#[pyfunction]
-pub fn is_gated(py: Python<'_>, activation: &str) -> PyResult<bool> {
-    Argument("linear", "activation").parse(py, activation).map(Activation::is_gated)
-}
 
 /// Compute ``(activation(x_scale * weight_scale * x @ weight.T + bias) + residual) * out_scale`` in f32, and round
 /// once.
@@ -28,9 +23,9 @@ pub fn is_gated(py: Python<'_>, activation: &str) -> PyResult<bool> {
 /// or ``[N, 1]``, for a borrowed weight. ``quantize_x``, a format such as "int8-g128", first quantizes x, which loses
 /// accuracy.
 ///
-/// ``activation`` is "relu", "gelu", "gelu_tanh" or "silu", or the gated "swiglu", "geglu" or "geglu_tanh". Those take
-/// the first N / 2 rows as the gate of the others, and give N / 2 outputs. ``residual`` broadcasts to the result, and
-/// may be ``out``. With ``batch_invariant``, the bits of a row depend neither on M nor on its place in the batch.
+/// ``activation`` is "relu", "relu2", "gelu", "gelu_tanh" or "silu", or the gated "swiglu", "geglu", "geglu_tanh" or a
+/// ``Swiglu``. Those take the first N / 2 rows as the gate of the others, and give N / 2 outputs. ``residual`` broadcasts
+/// to the result, and may be ``out``. With ``batch_invariant``, the bits of a row depend neither on M nor on its place in the batch.
 ///
 /// The result is ``out``, or else a new array of the kind of ``x``. Its type is ``out_dtype``, else that of ``out``,
 /// else that of ``x``, and bf16 for an ``x`` of one byte. On a GPU the work is queued on PyTorch's current stream.
@@ -63,8 +58,7 @@ pub fn linear<'py>(
     let operand = Operand::new(call.argument("weight"), weight)?;
     let bias = bias.map(|bias| Array::new(call.argument("bias"), bias)).transpose()?;
     let residual = residual.map(|residual| Array::new(call.argument("residual"), residual)).transpose()?;
-    let named = call.argument("activation");
-    let activation = activation.map(|name| named.parse(x.py(), &named.text(name)?)).transpose()?;
+    let activation = activation.map(|it| activation_of(call.argument("activation"), it)).transpose()?;
     let scale = |name, value: Optional<'_, 'py>| {
         value.map(|value| ScaleArgument::new(call.argument(name), value, call.x.device())).transpose()
     };

@@ -1,6 +1,7 @@
 //! The `Packing` class, with which PyTorch keeps the bytes of a weight in a tensor of its own.
 
 use pyo3::prelude::*;
+use pyo3::types::PyTuple;
 use skinnygemm::internal;
 use skinnygemm::internal::memory::Packing;
 
@@ -51,8 +52,8 @@ impl PyPacking {
     }
 
     #[getter]
-    fn shape(&self) -> (usize, usize) {
-        self.0.shape().into()
+    fn shape<'py>(&self, py: Python<'py>) -> PyResult<Bound<'py, PyTuple>> {
+        PyTuple::new(py, weight::shape_of(&self.0))
     }
 
     #[getter]

@@ -70,6 +70,12 @@ impl PyPlan {
         self.0.tuning.clone()
     }
 
+    /// For ``experts``, the plan of the second projection. All else is then about the first. Otherwise None.
+    #[getter]
+    fn down(&self) -> Option<Self> {
+        self.0.down.as_deref().cloned().map(Self)
+    }
+
     fn __repr__(&self) -> String {
         self.0.to_string()
     }

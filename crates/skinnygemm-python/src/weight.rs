@@ -1,7 +1,8 @@
 //! The `Weight` class.
 
 use numpy::prelude::*;
-use numpy::{PyArray1, PyArray2};
+use numpy::{PyArray1, PyArrayDyn};
+use pyo3::exceptions::PyIndexError;
 use pyo3::prelude::*;
 use pyo3::types::{PyBytes, PyString, PyTuple};
 use skinnygemm::internal::bindings::With;
@@ -17,7 +18,8 @@ use crate::torch::Torch;
 
 /// An ``[N, K]`` weight, packed once for every batch size. The library never changes it.
 ///
-/// Make one with ``quantize`` or ``Weight.from_codes``.
+/// Make one with ``quantize`` or ``Weight.from_codes``. A stack is ``[E, N, K]``, with such a weight for each expert of a
+/// layer: ``stack[e]`` is one of them, without a copy.
 #[pyclass(frozen, name = "Weight", module = "skinnygemm")]
 pub struct PyWeight(Weight);
 
@@ -66,6 +68,8 @@ pub fn quantize_for(array: &Bound<'_, PyAny>, format: &PyFormat, place: &Staged)
 
 /// Round a float ``[N, K]`` array to ``format``, such as "int4-g128", on the array's device.
 ///
+/// ``[E, N, K]`` gives a stack, whose experts are each rounded alone.
+///
 /// Each group's scale is the smallest that covers its range, so no value is clipped. Unless the
 /// format names their type, scales have the array's type if that has 16 bits, and f32 otherwise.
 #[pyfunction]
@@ -77,6 +81,24 @@ pub fn quantize(array: &Bound<'_, PyAny>, format: &Bound<'_, PyAny>) -> PyResult
     );
     let view = array.view();
     py.detach(|| Weight::quantize(view, format)).map(PyWeight).or_raise(py)
+}
+
+/// With the experts of a stack first.
+pub fn shape_of(packing: &Packing) -> Vec<usize> {
+    packing.experts().into_iter().chain(packing.shape()).collect()
+}
+
+/// Takes `Weight`s and the packed weights of PyTorch.
+fn weights_of(operation: &'static str, weights: &Bound<'_, PyAny>) -> PyResult<Vec<Weight>> {
+    let items =
+        weights.try_iter().map_err(|_| Argument(operation, "weights").wrong_type(weights, "a list of Weights"))?;
+    let weight_of = |item: Bound<'_, PyAny>| {
+        let item = if item.hasattr("_as_weight")? { item.call_method0("_as_weight")? } else { item };
+        let weight =
+            item.cast::<PyWeight>().map_err(|_| Argument(operation, "an item").wrong_type(&item, "a Weight"))?;
+        weight.get().checked(item.py()).cloned()
+    };
+    items.map(|item| weight_of(item?)).collect()
 }
 
 /// Takes a name or a `torch.device`.
@@ -158,10 +180,29 @@ impl PyWeight {
         py.detach(|| builder.build()).map(Self).or_raise(py)
     }
 
-    /// ``(N, K)``.
+    /// ``(N, K)``, or ``(E, N, K)`` for a stack.
     #[getter]
-    fn shape(&self) -> (usize, usize) {
-        self.0.shape().into()
+    fn shape<'py>(&self, py: Python<'py>) -> PyResult<Bound<'py, PyTuple>> {
+        PyTuple::new(py, shape_of(&self.packing()))
+    }
+
+    /// The weights of a layer's experts as one, for ``experts`` and ``grouped_linear``. No value changes.
+    ///
+    /// They must have the same shape, format and device.
+    #[staticmethod]
+    fn stack(weights: &Bound<'_, PyAny>) -> PyResult<Self> {
+        let (py, all) = (weights.py(), weights_of("stack", weights)?);
+        py.detach(|| Weight::stack(&all)).map(Self).or_raise(py)
+    }
+
+    fn __getitem__(&self, index: &Bound<'_, PyAny>) -> PyResult<Self> {
+        let (py, named) = (index.py(), Argument("Weight", "the index"));
+        let not_a_stack =
+            || named.error(py, ErrorKind::InvalidType, "picks an expert, but this is no stack; narrow cuts rows");
+        let (count, given) = (self.0.experts().ok_or_else(not_a_stack)?, named.integer(index)?);
+        let expert = if given < 0 { count.checked_add_signed(given) } else { Some(given as usize) };
+        let outside = || PyIndexError::new_err(format!("there is no expert {given} among {count}"));
+        self.checked(py)?.expert(expert.filter(|&it| it < count).ok_or_else(outside)?).map(Self).or_raise(py)
     }
 
     /// The full format, with the type of the scales.
@@ -203,7 +244,8 @@ impl PyWeight {
 
     /// A copy of ``length`` rows (``dim`` 0) or columns (``dim`` 1) from ``start`` on, with exactly the same values.
     ///
-    /// As in PyTorch, a negative ``dim`` or ``start`` counts from the end.
+    /// As in PyTorch, a negative ``dim`` or ``start`` counts from the end. In a stack, 0 is the experts, 1 the rows and 2
+    /// the columns.
     fn narrow(&self, dim: &Bound<'_, PyAny>, start: &Bound<'_, PyAny>, length: &Bound<'_, PyAny>) -> PyResult<Self> {
         let py = dim.py();
         let index = |name, value, size: usize| {
@@ -217,28 +259,34 @@ impl PyWeight {
             };
             if given < 0 { size.checked_add_signed(given).ok_or_else(outside) } else { Ok(given as usize) }
         };
-        let dim = index("dim", dim, 2)?;
+        let shape = shape_of(&self.packing());
+        let dim = index("dim", dim, shape.len())?;
         let (start, length) =
-            (index("start", start, self.0.shape()[dim % 2])?, Argument("narrow", "length").size(length)?);
+            (index("start", start, shape[dim % shape.len()])?, Argument("narrow", "length").size(length)?);
         let weight = self.checked(py)?;
-        py.detach(|| weight.narrow(dim, start, length)).map(Self).or_raise(py)
+        if shape.len() == 3 && dim > 2 {
+            return Err(Argument("narrow", "dim").error(
+                py,
+                ErrorKind::InvalidArgument,
+                format_args!("is {dim}; it must be 0, 1 or 2"),
+            ));
+        }
+        let narrow = || match dim.checked_sub(shape.len() - 2) {
+            Some(dim) => weight.narrow(dim, start, length),
+            None => Weight::stack(
+                &(start..start.saturating_add(length)).map(|it| weight.expert(it)).collect::<Result<Vec<_>, _>>()?,
+            ),
+        };
+        py.detach(narrow).map(Self).or_raise(py)
     }
 
     /// The rows of ``weights``, one after the other, with exactly the same values.
     ///
-    /// They must have the same K, element and device. Their scales may differ in every way.
+    /// They must have the same K, element and device. Their scales may differ in every way. Stacks are joined expert
+    /// by expert.
     #[staticmethod]
     fn concat(weights: &Bound<'_, PyAny>) -> PyResult<Self> {
-        let (py, mut all) = (weights.py(), Vec::new());
-        for item in
-            weights.try_iter().map_err(|_| Argument("concat", "weights").wrong_type(weights, "a list of Weights"))?
-        {
-            let item = item?;
-            let item = if item.hasattr("_as_weight")? { item.call_method0("_as_weight")? } else { item };
-            let weight =
-                item.cast::<Self>().map_err(|_| Argument("concat", "an item").wrong_type(&item, "a Weight"))?;
-            all.push(weight.get().checked(py)?.clone());
-        }
+        let (py, all) = (weights.py(), weights_of("concat", weights)?);
         py.detach(|| Weight::concat(&all)).map(Self).or_raise(py)
     }
 
@@ -284,14 +332,14 @@ impl PyWeight {
         this
     }
 
-    /// The values as a NumPy f32 array of shape ``[N, K]``.
-    fn dequantize<'py>(&self, py: Python<'py>) -> PyResult<Bound<'py, PyArray2<f32>>> {
+    /// The values as a NumPy f32 array of its shape.
+    fn dequantize<'py>(&self, py: Python<'py>) -> PyResult<Bound<'py, PyArrayDyn<f32>>> {
         let weight = self.checked(py)?;
-        PyArray1::from_vec(py, py.detach(|| weight.dequantize()).or_raise(py)?).reshape(self.0.shape())
+        PyArray1::from_vec(py, py.detach(|| weight.dequantize()).or_raise(py)?).reshape(shape_of(&self.packing()))
     }
 
     fn __repr__(&self, py: Python<'_>) -> String {
-        let [n, k] = self.0.shape();
-        format!("Weight(shape=({n}, {k}), format='{}', device='{}')", self.0.format(), self.device(py))
+        let shape = Vec::from_iter(shape_of(&self.packing()).iter().map(usize::to_string)).join(", ");
+        format!("Weight(shape=({shape}), format='{}', device='{}')", self.0.format(), self.device(py))
     }
 }

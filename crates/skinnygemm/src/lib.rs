@@ -1,7 +1,8 @@
 //! The linear layer of LLM inference, `y = x · Wᵀ`, on NVIDIA and AMD GPUs and on CPUs.
 //!
 //! Start at [`Linear`]. Operands are [`View`]s of slices, [`Tensor`]s or foreign memory, and a [`Weight`] holds a
-//! quantized matrix. [`Convert`], [`DynamicQuantize`] and [`Reduce`] are the casts and reductions around it. The reader
+//! quantized matrix. [`Experts`] is a mixture-of-experts layer.
+//! [`Convert`], [`DynamicQuantize`] and [`Reduce`] are the casts and reductions around it. The reader
 //! of a file format builds its weights with [`source`].
 //!
 //! The crate builds with no GPU toolkit: the driver and the compiler are loaded at run time.
@@ -26,11 +27,14 @@ mod threads;
 mod tuning;
 mod weight;
 
-pub use api::{Convert, DynamicQuantize, Linear, LinearInput, Reduce};
+pub use api::{
+    Convert, DynamicQuantize, Experts, ExpertsInput, ExpertsStacks, GroupedLinear, GroupedLinearInput, Linear,
+    LinearInput, Reduce,
+};
 pub use dtype::{DType, Scalar};
 pub use error::{Error, ErrorKind, Result};
 pub use half::{bf16, f16};
-pub use ops::{Activation, Scale, WeightRef};
+pub use ops::{Activation, Scale, Swiglu, WeightRef};
 pub use plan::{Plan, Precision, Rejection};
 pub use target::Target;
 pub use tensor::{Allocator, Device, DeviceInfo, Scratch, Stream, Tensor, View, ViewMut};

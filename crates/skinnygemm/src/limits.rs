@@ -6,6 +6,12 @@ pub(crate) const MOST_SIZE: usize = 1 << 30;
 /// The scratch memory of a GPU call. Where x is quantized or gathered first, half of it is for that.
 pub(crate) const SCRATCH_BYTES: usize = 64 << 20;
 
+/// The experts of a stack, which one block counts in its shared memory, and the choices of one token.
+pub(crate) const MOST_EXPERTS: usize = 8192;
+
+/// The scratch memory of a call on experts, which grows with the tokens and their choices.
+pub(crate) const EXPERT_SCRATCH_BYTES: usize = 1 << 30;
+
 /// The most leading dimensions of one operand, after those that a single stride describes are merged.
 pub(crate) const MOST_ROW_AXES: usize = 8;
 

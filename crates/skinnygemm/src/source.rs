@@ -87,9 +87,22 @@ pub fn from_bytes(bytes: &[u8], place: Placement) -> Result<Weight> {
     Weight::from_bytes_for(bytes, place)
 }
 
-/// Checks the header and the length of what [`Weight::to_bytes`] wrote, without reading its rows.
+/// Checks the header and the length of what [`Weight::to_bytes`] wrote, without reading its rows. For a stack it
+/// gives the first expert's.
 pub fn outline_of_bytes(bytes: &[u8]) -> Result<Outline> {
-    weight::read_header(bytes).map(|(outline, _)| outline)
+    let first = weight::read_experts(bytes)?.map_or(bytes, |experts| experts[0]);
+    weight::read_header(first).map(|(outline, _)| outline)
+}
+
+/// The number of experts in what [`Weight::to_bytes`] wrote, if that is a stack.
+pub fn experts_of_bytes(bytes: &[u8]) -> Result<Option<usize>> {
+    Ok(weight::read_experts(bytes)?.map(|experts| experts.len()))
+}
+
+/// Makes a stack of `count` experts. `make` is asked for each in turn, with the place to make it for, so that they
+/// never all exist beside the stack, unless they are act-order. They must have the same shape and format.
+pub fn stack(count: usize, place: Placement, make: impl Fn(usize, Placement) -> Result<Weight>) -> Result<Weight> {
+    Weight::stack_of_any(count, place, make)
 }
 
 /// As [`Weight::to_device`], for any place.

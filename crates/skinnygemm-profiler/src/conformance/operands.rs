@@ -80,7 +80,7 @@ fn codes_of(case: &Case, dtype: DType, rng: &mut Rng) -> Vec<f32> {
 }
 
 /// Multiplies rows of `k` values by one scale, or by a scale for each group of `size`.
-fn apply(values: &mut [f32], scales: &[f32], k: usize, size: usize) {
+pub(super) fn apply(values: &mut [f32], scales: &[f32], k: usize, size: usize) {
     for (i, value) in values.iter_mut().enumerate() {
         *value *= scales[if scales.len() == 1 { 0 } else { i / k * k.div_ceil(size) + i % k / size }];
     }
@@ -106,7 +106,13 @@ fn build_weight(case: &Case, device: Device, rng: &mut Rng) -> Result<(TestWeigh
     Ok((weight, Values::Dense(values)))
 }
 
-fn build_addend(case: &Case, how: &Bias, columns: usize, device: Device, rng: &mut Rng) -> Result<(Placed, Vec<f32>)> {
+pub(super) fn build_addend(
+    case: &Case,
+    how: &Bias,
+    columns: usize,
+    device: Device,
+    rng: &mut Rng,
+) -> Result<(Placed, Vec<f32>)> {
     let (placed, values) = Placed::of_floats(&how.shape, how.arrangement, how.dtype, device, |_| match case.fill {
         Fill::Random { x, weight } => normal(rng) * x * weight,
         Fill::Integers | Fill::LastTokenNan => small_integer(rng) / 2.0,

@@ -5,6 +5,7 @@
 //! 2³¹ on the CPU.
 
 mod behaviour;
+mod experts;
 mod invariance;
 #[path = "../sample/mod.rs"]
 mod sample;
@@ -13,8 +14,10 @@ use libtest_mimic::{Arguments, Trial};
 use sample::Set;
 use skinnygemm::internal::code::resized;
 use skinnygemm::{DType, Device, Target};
+use skinnygemm_profiler::conformance::experts::ExpertCase;
 use skinnygemm_profiler::conformance::{
-    self, Arrangement, Case, Coverage, Exam, Failure, SPECIALIZED, catalog, conversions, fusions, matrix, reductions,
+    self, Arrangement, Case, Coverage, Exam, Failure, SPECIALIZED, catalog, conversions, fusions, layers, matrix,
+    reductions,
 };
 
 /// The configurations of a kernel are dealt out to this many tests, which compile side by side.
@@ -156,7 +159,7 @@ fn trials(subject: Subject, full: bool) -> Vec<Trial> {
             trials.push(trial(subject, &format!("configurations_{i}_{seed}"), cases, Coverage::Configurations(share)));
         }
     }
-    for (name, test, large) in behaviour::TESTS {
+    for (name, test, large) in behaviour::TESTS.into_iter().chain(experts::TESTS) {
         let affordable =
             !large || (full && device == Device::Cpu) || matches!(device, Device::Cuda(_) | Device::Hip(_));
         let run = move || test(device).map_err(|error| error.to_string().into());
@@ -183,6 +186,27 @@ fn specialized_trials(subject: Subject) -> Vec<Trial> {
         })
     };
     devices.into_iter().zip(sizes).flat_map(of_size).collect()
+}
+
+fn expert_trials(Subject { device, present, random_cases, thinning, is_main, .. }: Subject) -> Vec<Trial> {
+    let mut trials = Vec::new();
+    let mut add = |name: &str, cases: Vec<ExpertCase>, per_trial: usize, coverage: Coverage| {
+        for (i, cases) in cases.chunks(per_trial).map(<[_]>::to_vec).enumerate() {
+            let coverage = coverage.clone();
+            let run = move || {
+                Ok(cases.iter().try_for_each(|it| conformance::experts::run(it, device, coverage.clone()).map(drop))?)
+            };
+            trials.push(Trial::test(format!("{device}::expert_{name}_{i:02}"), run).with_ignored_flag(!present));
+        }
+    };
+    add("configurations", layers::ragged(), 1, Coverage::Few(if thinning == 1 { 40 } else { 4 }));
+    if is_main {
+        add("formats", layers::formats(), 2, Coverage::Kernels);
+        add("empty", layers::empty(), 50, Coverage::Kernels);
+        let per_trial = if device == Device::Cpu { 100 } else { 4 };
+        add("random", (0..random_cases / 5).map(layers::random).collect(), per_trial, Coverage::Kernels);
+    }
+    trials
 }
 
 /// Casts, quantizers and reductions.
@@ -236,7 +260,7 @@ fn main() {
     let (set, is_under_qemu) = (Set::chosen(&arguments), std::env::var_os("QEMU_CPU").is_some());
     let all = |subject: Subject| {
         let elements = subject.is_main.then(|| element_trials(subject)).into_iter().flatten();
-        let all = trials(subject, full).into_iter().chain(elements).collect();
+        let all = trials(subject, full).into_iter().chain(expert_trials(subject)).chain(elements).collect();
         let target = match subject.device {
             Device::HostModel(target) => target,
             Device::Cpu if is_under_qemu => "cpu".parse().unwrap(),

@@ -1,54 +1,9 @@
 // The arguments of the linear kernels. These structs mirror `gpu::args`; strides are in bytes.
 #pragma once
 
-#include "common/numbers.h"
+#include "common/routing.h"
 
 namespace sg {
-
-constexpr u32 kMostRowAxes = 8;
-
-struct Matrix {
-  u8* data;
-  i64 row_stride, column_stride;
-  Type type;
-  // How many axes of the matching `RowAxes` place the rows; 0 where `row_stride` does.
-  u32 row_axes;
-};
-
-// Leading dimensions that no single stride describes, innermost first.
-struct RowAxes {
-  u32 size[kMostRowAxes];
-  i64 stride[kMostRowAxes];
-};
-
-SG_DEVICE u8* row_of(const Matrix& matrix, const RowAxes& axes, u32 row) {
-  if (matrix.row_axes == 0) return matrix.data + row * matrix.row_stride;
-  u8* p = matrix.data;
-  SG_NO_UNROLL
-  for (u32 i = 0; i < matrix.row_axes; i++) {
-    p += row % axes.size[i] * axes.stride[i];
-    row /= axes.size[i];
-  }
-  return p;
-}
-
-// A multiplier: an element of `values`, or `number` where that has no data.
-struct Factor {
-  Matrix values;
-  float number;
-  u32 padding;
-
-  SG_DEVICE const u8* row(const RowAxes& axes, u32 row) const { return row_of(values, axes, row); }
-
-  SG_DEVICE float at(const u8* row, u32 column) const {
-    if (!values.data) return number;
-    const u8* p = row + column * values.column_stride;
-    return values.type == Type::f32    ? load_as_float<Type::f32>(p)
-           : values.type == Type::bf16 ? load_as_float<Type::bf16>(p)
-           : values.type == Type::f16  ? load_as_float<Type::f16>(p)
-                                       : load_as_float<Type::e8m0>(p);
-  }
-};
 
 // The planes of a quantized `Weight` beside its codes (see `weight::layout`).
 struct Planes {
@@ -66,9 +21,26 @@ struct MorePlanes {
 };
 
 // In the order of `ops::Curve`.
-enum class Activation : u32 { none, relu, gelu, gelu_tanh, silu };
+enum class Activation : u32 { none, relu, gelu, gelu_tanh, silu, relu2 };
 
-// What every call reads comes first, to share cache lines. For a quantized weight, `weight.data` is the codes and
+// For an activation that has no such numbers, these change nothing.
+struct Swiglu {
+  float alpha, beta, limit, padding;
+};
+
+// What a call on a stack of experts has beside the operands of the first expert.
+struct ExpertArgs {
+  // From one expert to the next: the bytes of its codes or rows, and of its bias, and the rows of its stack.
+  i64 weight_stride, bias_stride;
+  u32 rows;
+  // The pairs that take the same row of x.
+  u32 pairs_per_row;
+  // Once the pairs are sorted: the table of `SortedTile`s, and the router weight of each row if that multiplies it.
+  const u8 *tiles, *row_weights;
+  Routing routing;
+};
+
+// What every call reads comes first, to share cache lines. `m` is the rows of x. For a quantized weight, `weight.data` is the codes and
 // `weight.row_stride` the distance between strips.
 struct LinearArgs {
   u32 m, n, k, groups;
@@ -81,6 +53,8 @@ struct LinearArgs {
   Matrix residual;
   Factor x_scale, weight_scale, out_scale;
   RowAxes x_axes, out_axes, bias_axes, x_scale_axes, residual_axes;
+  Swiglu swiglu;
+  ExpertArgs experts;
 };
 
 }  // namespace sg

@@ -7,19 +7,24 @@ namespace sg {
 
 // Replaces the kCount values that `at` refers to. With the branches outside the loops, their instructions overlap.
 template <u32 kCount, class At>
-SG_DEVICE void activate(Activation activation, At at) {
-  if (activation == Activation::relu) {
+SG_DEVICE void activate(const LinearArgs& args, At at) {
+  const Activation activation = args.activation;
+  if (activation == Activation::relu || activation == Activation::relu2) {
     SG_UNROLL
-    for (u32 i = 0; i < kCount; i++) at(i) = greatest(at(i), 0.0f);
+    for (u32 i = 0; i < kCount; i++) {
+      const float positive = greatest(at(i), 0.0f);
+      at(i) = activation == Activation::relu ? positive : positive * positive;
+    }
   } else if (activation == Activation::gelu) {
     SG_UNROLL
     for (u32 i = 0; i < kCount; i++) at(i) = 0.5f * at(i) * complementary_erf(at(i) * -0.70710678f);
   } else if (activation != Activation::none) {
+    // Each of the others is x · sigmoid(x · (a + b x²)). For GELU that is 1 + tanh(u) in a form that does not cancel.
+    const bool is_gelu = activation == Activation::gelu_tanh;
     SG_UNROLL
     for (u32 i = 0; i < kCount; i++) {
-      // 1 + tanh(u) is 2 / (1 + exp(-2u)), which does not cancel.
-      const float x = at(i), exponent = activation == Activation::silu ? x : x * fma(x * x, 0.071354816f, 1.5957691f);
-      at(i) = quotient(x, 1.0f + exponential(-exponent));
+      const float x = least(at(i), args.swiglu.limit);
+      at(i) = quotient(x, 1.0f + exponential(-x * (is_gelu ? fma(x * x, 0.071354816f, 1.5957691f) : args.swiglu.alpha)));
     }
   }
 }
@@ -37,15 +42,26 @@ SG_DEVICE void add_values(const u8* (&from)[kTokens], i64 stride, int count, At 
 // Adds a bias or a residual, if there is one, to the sums that `at` refers to: kCount for each of some tokens.
 template <u32 kApart, u32 kCount, u32 kTokens, class At>
 SG_DEVICE void add_matrix(const Matrix& matrix, const RowAxes& axes, const u32 (&tokens)[kTokens], u32 first, int count,
-                          At at) {
+                          At at, i64 offset = 0) {
   if (!matrix.data) return;
   const i64 stride = kApart * matrix.column_stride;
   const u8* from[kTokens];
   SG_UNROLL
-  for (u32 t = 0; t < kTokens; t++) from[t] = row_of(matrix, axes, tokens[t]) + first * matrix.column_stride;
+  for (u32 t = 0; t < kTokens; t++) from[t] = row_of(matrix, axes, tokens[t]) + offset + first * matrix.column_stride;
   if (matrix.type == Type::bf16) add_values<Type::bf16, kCount>(from, stride, count, at);
   else if (matrix.type == Type::f16) add_values<Type::f16, kCount>(from, stride, count, at);
   else add_values<Type::f32, kCount>(from, stride, count, at);
+}
+
+// Adds an expert's bias, which starts `offset` bytes in, to a term that already has the router's weight.
+template <u32 kCount>
+SG_DEVICE void add_weighted_bias(const Matrix& bias, i64 offset, float weight, u32 first, int count, float (&term)[kCount]) {
+  if (!bias.data) return;
+  float values[kCount] = {};
+  const Matrix row = {bias.data + offset, 0, bias.column_stride, bias.type, 0};
+  add_matrix<1, kCount>(row, RowAxes{}, {0}, first, count, [&](u32 i) -> float& { return values[i]; });
+  SG_UNROLL
+  for (u32 i = 0; i < kCount; i++) term[i] = fma(weight, values[i], term[i]);
 }
 
 template <Type kType, u32 kCount>
@@ -57,9 +73,25 @@ SG_DEVICE void store_rounded(u8* out, i64 stride, int count, const float (&sums)
   }
 }
 
+// Rounds and stores results of a token from column `first` on, as far as its row reaches.
+template <class C, u32 kCount>
+SG_DEVICE void store_results(const LinearArgs& args, u32 token, u32 first, const float (&results)[kCount]) {
+  const i64 stride = args.out.column_stride;
+  const int count = outputs<C>(args) - first;
+  u8* out = row_of(args.out, args.out_axes, token) + first * stride;
+  if constexpr (size_of(C::kByteOut) == 1) store_rounded<C::kByteOut>(out, stride, count, results);
+  else if (args.out.type == Type::bf16) store_rounded<Type::bf16>(out, stride, count, results);
+  else if (args.out.type == Type::f16) store_rounded<Type::f16>(out, stride, count, results);
+  else store_rounded<Type::f32>(out, stride, count, results);
+}
+
 // Rounds two values to f16 or bf16.
 SG_DEVICE u32 to_pair(Type type, float low, float high) {
   return type == Type::f16 ? to_halves<Type::f16>(low, high) : to_halves<Type::bf16>(low, high);
+}
+
+SG_DEVICE float weight_scale_of(const LinearArgs& args, u32 expert, u32 row) {
+  return args.weight_scale.at(args.weight_scale.values.data + expert * args.weight_scale.values.row_stride, row);
 }
 
 // A kernel may multiply a row's weights by this, so that their sum does not overflow before a tiny `weight_scale`.
@@ -69,33 +101,49 @@ SG_DEVICE float shrink_for(float weight_scale) { return magnitude_of(weight_scal
 template <class C, u32 kCount>
 using Run = float[kParts<C>][kCount];
 
+// Sorts a run that was read at the places that `run_at` gives.
+template <class C>
+SG_DEVICE void separate_parts(Run<C, 4>& run) {
+  if constexpr (C::kInterleaved) {
+    const float rows[8] = {run[0][0], run[0][1], run[0][2], run[0][3], run[1][0], run[1][1], run[1][2], run[1][3]};
+    SG_UNROLL
+    for (u32 i = 0; i < 8; i++) run[i % 2][i / 2] = rows[i];
+  }
+}
+
 // Finishes kCount outputs of a token: every kApart-th from column `first` on, as far as the result reaches.
 // With kSharedBias the bias is read once, so every token must have the same.
 template <class C, u32 kCount, bool kSharedBias, u32 kApart = 1>
 class Epilogue {
+  // The rows of the weight from one of these outputs to the next.
+  static constexpr u32 kRowsApart = C::kInterleaved ? 2 * kApart : kApart;
+
   const LinearArgs& args;
-  const u32 first;
+  const u32 expert, first;
   const int count;
   Run<C, kCount> weight_scales, bias;
   float out_scale;
 
-  SG_DEVICE u32 first_row(u32 part) const { return first + part * outputs<C>(args); }
+  SG_DEVICE u32 first_row(u32 part) const { return C::kInterleaved ? 2 * first + part : first + part * outputs<C>(args); }
 
   SG_DEVICE void add_bias(u32 token, u32 part, float (&sums)[kCount]) const {
     const auto at = [&](u32 i) -> float& { return sums[i]; };
-    add_matrix<kApart, kCount>(args.bias, args.bias_axes, {token}, first_row(part), count, at);
+    const i64 offset = C::kForm == Form::plain ? 0 : expert * args.experts.bias_stride;
+    // A sum over experts weighs each bias first.
+    if constexpr (C::kForm != Form::summed)
+      add_matrix<kRowsApart, kCount>(args.bias, args.bias_axes, {token}, first_row(part), count, at, offset);
   }
 
  public:
-  SG_DEVICE Epilogue(const LinearArgs& args, u32 first)
-      : args(args), first(first), count(int(outputs<C>(args) - first + kApart - 1) / int(kApart)) {
+  SG_DEVICE Epilogue(const LinearArgs& args, u32 expert, u32 first)
+      : args(args), expert(expert), first(first), count(int(outputs<C>(args) - first + kApart - 1) / int(kApart)) {
     if constexpr (C::kScaled) out_scale = args.out_scale.at(args.out_scale.values.data, 0);
     SG_UNROLL
     for (u32 part = 0; part < kParts<C>; part++) {
       SG_UNROLL
       for (u32 i = 0; i < kCount; i++) {
-        const u32 row = min(first_row(part) + i * kApart, args.n - 1);
-        if constexpr (C::kScaled) weight_scales[part][i] = args.weight_scale.at(args.weight_scale.values.data, row);
+        const u32 row = min(first_row(part) + i * kRowsApart, args.n - 1);
+        if constexpr (C::kScaled) weight_scales[part][i] = weight_scale_of(args, expert, row);
         // Adding this changes no sum.
         bias[part][i] = -0.0f;
       }
@@ -112,8 +160,14 @@ class Epilogue {
     }
   }
 
+  // The scale of the token's row of x, times the router's weight where that multiplies its products.
   SG_DEVICE float scale_of(u32 token) const {
-    return C::kScaled && !args.x_group ? args.x_scale.at(args.x_scale.row(args.x_scale_axes, token), 0) : 1.0f;
+    if constexpr (!C::kScaled) return 1;
+    const ExpertArgs& experts = args.experts;
+    const float scale = args.x_group ? 1 : args.x_scale.at(args.x_scale.row(args.x_scale_axes, x_row_of<C>(args, token)), 0);
+    if constexpr (C::kForm == Form::pairs) return scale * experts.routing.weight_of(token);
+    if (C::kForm == Form::sorted && experts.row_weights) return scale * load<float>(experts.row_weights + u64(token) * 4);
+    return scale;
   }
 
   // Applies the scales of the weight and of x, and adds the bias.
@@ -135,10 +189,11 @@ class Epilogue {
   SG_DEVICE void conclude(const u32 (&tokens)[kTokens], Run<C, kCount> (&runs)[kTokens]) const {
     const auto at = [&](u32 j) -> float& { return runs[j / kCount][0][j % kCount]; };
     if constexpr (C::kFused) {
-      activate<kTokens * kCount>(args.activation, at);
+      const float limit = args.swiglu.limit, beta = args.swiglu.beta;
+      activate<kTokens * kCount>(args, at);
       SG_UNROLL
       for (u32 j = 0; j < kTokens * kCount; j++)
-        if constexpr (C::kGated) at(j) *= runs[j / kCount][1][j % kCount];
+        if constexpr (C::kGated) at(j) *= least(greatest(runs[j / kCount][1][j % kCount], -limit), limit) + beta;
       add_matrix<kApart, kCount>(args.residual, args.residual_axes, tokens, first, count, at);
     }
     SG_UNROLL
@@ -148,20 +203,16 @@ class Epilogue {
 
   SG_DEVICE void finish(u32 token, Run<C, kCount>& run) const {
     static_assert(kApart == 1);
-    scale(token, scale_of(token), run);
+    // The terms of a sum over experts were scaled one by one.
+    if constexpr (C::kForm != Form::summed) scale(token, scale_of(token), run);
     conclude({token}, reinterpret_cast<Run<C, kCount>(&)[1]>(run));
-    const i64 stride = args.out.column_stride;
-    u8* out = row_of(args.out, args.out_axes, token) + first * stride;
-    if constexpr (size_of(C::kByteOut) == 1) store_rounded<C::kByteOut>(out, stride, count, run[0]);
-    else if (args.out.type == Type::bf16) store_rounded<Type::bf16>(out, stride, count, run[0]);
-    else if (args.out.type == Type::f16) store_rounded<Type::f16>(out, stride, count, run[0]);
-    else store_rounded<Type::f32>(out, stride, count, run[0]);
+    store_results<C>(args, token, first, run[0]);
   }
 };
 
 template <class C, u32 kCount>
-SG_DEVICE void finish(const LinearArgs& args, u32 token, u32 first, Run<C, kCount>& run) {
-  Epilogue<C, kCount, false>(args, first).finish(token, run);
+SG_DEVICE void finish(const LinearArgs& args, u32 expert, u32 token, u32 first, Run<C, kCount>& run) {
+  Epilogue<C, kCount, false>(args, expert, first).finish(token, run);
 }
 
 }  // namespace sg

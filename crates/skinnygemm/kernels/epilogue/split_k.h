@@ -40,7 +40,9 @@ class SplitKEpilogue {
 
   SG_DEVICE void finish_run(u32 run, Run<C, 4>& totals) const {
     const u32 token = run / kRunsPerToken, place = run % kRunsPerToken;
-    finish<C>(args.linear, tile.first_token + token, tile.first_output() + place * 4, totals);
+    separate_parts<C>(totals);
+    const u32 row = C::kForm == Form::summed ? token : tile.row(token);
+    finish<C>(args.linear, tile.expert, row, tile.first_output() + place * 4, totals);
   }
 
  public:
@@ -54,8 +56,8 @@ class SplitKEpilogue {
   }
 
   SG_DEVICE void run(const Accumulators<C>& sums) const {
-    const u32 thread = fragment_thread(), lane = thread % kLanes;
-    const u32 mine = shared_memory() + thread / kLanes * args.warp_pitch;
+    const u32 lane = fragment_thread() % kLanes, rings = shared_memory() + C::Smem::Rings::at();
+    const u32 mine = rings + fragment_thread() / kLanes * args.warp_pitch;
     SG_UNROLL
     for (u32 t = 0; t < kFragments<C>; t++) {
       SG_UNROLL
@@ -66,6 +68,15 @@ class SplitKEpilogue {
           if (token < tokens) shared<float>(at + Sums::offset(0, s * kStripRows)) = sums[s][t][i];
       }
     }
+    reduce([&](u32 token, u32 place, u32 part, float(&total)[4]) {
+      add_runs<C::kWarps>(total, rings + Sums::at(token, 4 * run_at<C>(place, part)), args.warp_pitch);
+    });
+  }
+
+  // After a barrier, `add(token, place, part, total)` gives the block's sums for each run of a token.
+  template <class Add>
+  SG_DEVICE void reduce(Add add) const {
+    const u32 thread = fragment_thread();
     if constexpr (kSplit > 1) cluster_wait();
     sync_block();
     if constexpr (kSplit > 1) {
@@ -79,8 +90,7 @@ class SplitKEpilogue {
       SG_UNROLL
       for (u32 part = 0; part < kParts<C>; part++) {
         float(&total)[4] = totals[part];
-        const u32 first = shared_memory() + Sums::at(run / kRunsPerToken, 4 * run_at<C>(run % kRunsPerToken, part));
-        add_runs<C::kWarps>(total, first, args.warp_pitch);
+        add(run / kRunsPerToken, run % kRunsPerToken, part, total);
         if constexpr (kSplit > 1)
           st_async(run % kSplit, mbarrier(), inbox(run, part, rank),
                    Vector{{as_bits(total[0]), as_bits(total[1]), as_bits(total[2]), as_bits(total[3])}});

@@ -57,6 +57,7 @@ class StagedEpilogue {
         else if (j / 4 < split()) run[part][j % 4] += as_float(shares[j / 4].word[j % 4]);
       }
     }
+    separate_parts<C>(run);
   }
 
   // Whether the thread's runs share their bias, and can each be stored at once in 16 bits.
@@ -110,9 +111,9 @@ class StagedEpilogue {
 
   // `sync_consumers` must come first.
   SG_DEVICE void run(const Accumulators<C>& sums, u32 rank) const {
-    const u32 end = min(args.m, tile.first_token + C::kTileTokens);
+    const u32 end = tile.first_token + tile.tokens(args);
     const u32 own_token = rank * kPassTokens + thread_index() / kRunsPerToken;
-    const Epilogue<C, 4, true> epilogue(args, column);
+    const Epilogue<C, 4, true> epilogue(args, tile.expert, column);
     SG_NO_UNROLL
     for (u32 chunk = 0, first_token = tile.first_token; first_token < end; chunk++, first_token += C::kChunkTokens) {
       if (chunk > 0) sync_consumers<C>();
@@ -128,7 +129,7 @@ class StagedEpilogue {
         for (u32 token = own_token; token < tokens; token += kPassTokens * split()) {
           Run<C, 4> run;
           get(token, run);
-          finish<C>(args, first_token + token, column, run);
+          finish<C>(args, tile.expert, first_token + token, column, run);
         }
       }
       sync_warp();

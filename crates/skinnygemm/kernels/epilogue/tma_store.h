@@ -1,5 +1,5 @@
 // Finishes the accumulators of a work tile in their registers, and leaves the stores to TMA while the next tile runs.
-// The result has 16 bits, the tokens share their bias, and there is no activation or residual.
+// The result has 16 bits, the tokens share their bias, and there is no residual. A warp has both parts of a gate.
 #pragma once
 
 #include "arch/hopper.h"
@@ -16,31 +16,46 @@ class TmaEpilogue {
   using Scales = typename C::Smem::TokenScales;
   static constexpr u32 kThreads = 4 * kLanes, kBoxRows = kLineBytes / 2, kChunk = C::kChunkTokens / kFragmentTokens;
   // A lane's rows lie eight apart.
-  using Rows = Epilogue<C, 2 * C::kStrips, true, 8>;
+  static constexpr u32 kOutStrips = C::kStrips / kParts<C>;
+  using Rows = Epilogue<C, 2 * kOutStrips, true, 8>;
+  // Another expert's rows follow a work tile's last one, so those leave a few at a time, with a leader in each warp.
+  static constexpr bool kIsSorted = C::kForm == Form::sorted;
 
   const TensorMap& map;
   const LinearArgs& args;
   const u32 warp, lane, boxes, scales;
 
-  SG_DEVICE bool leads() const { return thread_index() % kThreads == 0; }
+  SG_DEVICE bool leads() const { return thread_index() % (kIsSorted ? kLanes : kThreads) == 0; }
   // Barrier 1 is that of `sync_consumers`.
   SG_DEVICE void sync_warpgroup() const { named_barrier_sync(2 + warp / 4, kThreads); }
 
   // Gives, for each of the lane's rows, the results of its two tokens of a fragment.
   SG_DEVICE void round(const Rows& rows, const Accumulators<C>& sums, u32 fragment,
-                       u32 (&pairs)[2 * C::kStrips]) const {
-    Run<C, 2 * C::kStrips> runs[2];
+                       u32 (&pairs)[2 * kOutStrips]) const {
+    Run<C, 2 * kOutStrips> runs[2];
     SG_UNROLL
     for (u32 i = 0; i < 2; i++) {
       SG_UNROLL
-      for (u32 row = 0; row < 2 * C::kStrips; row++) runs[i][0][row] = sums[row / 2][fragment][row % 2 * 2 + i];
+      for (u32 j = 0; j < 2 * C::kStrips; j++)
+        runs[i][j / 2 % kParts<C>][j / 2 / kParts<C> * 2 + j % 2] = sums[j / 2][fragment][j % 2 * 2 + i];
       const u32 token = fragment * kFragmentTokens + lane % 4 * 2 + i;
       rows.scale(0, C::kScaled ? shared<float>(scales + Scales::offset(0, token)) : 1.0f, runs[i]);
     }
     rows.conclude({0, 0}, runs);
     SG_UNROLL
-    for (u32 row = 0; row < 2 * C::kStrips; row++)
+    for (u32 row = 0; row < 2 * kOutStrips; row++)
       pairs[row] = to_pair(args.out.type, runs[0][0][row], runs[1][0][row]);
+  }
+
+  SG_DEVICE void store_chunk(WorkTile<C> tile, u32 first) const {
+    const u32 column = tile.first_output() + warp / 4 * kOutStrips * kBoxRows;
+    const u32 end = kIsSorted ? min(tile.count - first, C::kChunkTokens) : 1;
+    SG_NO_UNROLL
+    for (u32 token = kIsSorted ? warp % 4 * kSortedRowUnit : 0; token < end; token += 4 * kSortedRowUnit) {
+      SG_UNROLL
+      for (u32 box = 0; box < kOutStrips; box++)
+        tma_store(map, column + box * kBoxRows, tile.first_token + first + token, boxes + Boxes::offset(0, box, token));
+    }
   }
 
  public:
@@ -51,11 +66,11 @@ class TmaEpilogue {
         lane(lane),
         boxes(shared_memory() + gemm.staging_at + Boxes::at(warp / 4)),
         scales(shared_memory() + gemm.staging_at + Scales::at(warp / 4)) {
-    static_assert(!C::kFused && C::kMostSplit == 1 && kChunk % 2 == 0);
+    static_assert(!C::kInterleaved && C::kMostSplit == 1 && kChunk % 2 == 0);
   }
 
   SG_DEVICE void run(const Accumulators<C>& sums, WorkTile<C> tile) const {
-    const Rows rows(args, (tile.first_strip + warp * C::kStrips) * kStripRows + lane / 4);
+    const Rows rows(args, tile.expert, tile.first_output() + warp * kOutStrips * kStripRows + lane / 4);
     if constexpr (C::kScaled) {
       SG_UNROLL
       for (u32 pass = 0; pass < divide_up(C::kTileTokens, kThreads); pass++) {
@@ -65,18 +80,20 @@ class TmaEpilogue {
       }
     }
     // The lane names a token of two fragments, and half of a strip.
-    const u32 token = lane / 16 * kFragmentTokens + lane % 8, first_vector = warp % 4 * C::kStrips * 2 + lane / 8 % 2;
+    const u32 token = lane / 16 * kFragmentTokens + lane % 8, first_vector = warp % 4 * kOutStrips * 2 + lane / 8 % 2;
     SG_UNROLL
     for (u32 first = 0; first < kFragments<C>; first += kChunk) {
+      if (kIsSorted && first * kFragmentTokens >= tile.count) break;
       if (leads()) tma_store_wait();
       sync_warpgroup();
       SG_UNROLL
       for (u32 t = 0; t < kChunk; t += 2) {
-        u32 low[2 * C::kStrips], high[2 * C::kStrips];
+        if (kIsSorted && (first + t) * kFragmentTokens >= tile.count) break;
+        u32 low[2 * kOutStrips], high[2 * kOutStrips];
         round(rows, sums, first + t, low);
         round(rows, sums, first + t + 1, high);
         SG_UNROLL
-        for (u32 s = 0; s < C::kStrips; s++) {
+        for (u32 s = 0; s < kOutStrips; s++) {
           const u32 vector = first_vector + 2 * s;
           const u32 line = boxes + Boxes::offset(0, vector / 8, t * kFragmentTokens + token);
           stmatrix_trans(line + swizzled(token, vector % 8),
@@ -85,13 +102,7 @@ class TmaEpilogue {
       }
       fence_proxy_async();
       sync_warpgroup();
-      if (leads()) {
-        const u32 column = tile.first_strip * kStripRows + warp / 4 * C::kStrips * kBoxRows;
-        SG_UNROLL
-        for (u32 box = 0; box < C::kStrips; box++)
-          tma_store(map, column + box * kBoxRows, tile.first_token + first * kFragmentTokens,
-                    boxes + Boxes::offset(0, box));
-      }
+      if (leads()) store_chunk(tile, first * kFragmentTokens);
     }
     sync_warp();
   }

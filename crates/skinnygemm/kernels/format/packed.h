@@ -25,14 +25,20 @@ constexpr u32 kTileBytes = kLanes * sizeof(Vector);
 // Kernels number the strips of a gated weight so that each of the gate is followed by the one that it multiplies.
 template <class C>
 SG_DEVICE u32 first_row_of(const LinearArgs& args, u32 strip) {
-  return strip / kParts<C> * kStripRows + strip % kParts<C> * outputs<C>(args);
+  return strip / kHalves<C> * kStripRows + strip % kHalves<C> * outputs<C>(args);
 }
 
 // A run is four consecutive outputs. This gives the place of one of its parts among the runs of strips that are
-// numbered as for `first_row_of`.
+// numbered as for `first_row_of`. Parts that alternate come out mixed, as the run's first four rows and its last four.
 template <class C>
 SG_DEVICE u32 run_at(u32 run, u32 part) {
-  return C::kGated ? run / 4 * 8 + part * 4 + run % 4 : run;
+  return kHalves<C> > 1 ? run / 4 * 8 + part * 4 + run % 4 : run * kParts<C> + part;
+}
+
+// The strips of a stack that come before an expert's own. A count of experts may be negative.
+template <class C>
+SG_DEVICE i64 strips_of_experts(const LinearArgs& args, int experts) {
+  return C::kForm == Form::plain ? 0 : i64(experts) * int(args.experts.rows / kStripRows);
 }
 
 // The values of a lane's two rows, as stored.

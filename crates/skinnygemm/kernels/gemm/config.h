@@ -9,8 +9,9 @@
 
 namespace sg {
 
-// The values of C::kElement, C::kPipeline, C::kRaster and C::kScaling.
+// The values of C::kElement, C::kForm, C::kPipeline, C::kRaster and C::kScaling.
 enum class Element { dense, integer, floating };
+enum class Form { plain, pairs, summed, sorted };
 enum class Pipeline { skinny, multistage, warp_specialized };
 enum class Raster { grid, bands, rows };
 enum class Scaling { last, spans, rounded };
@@ -18,13 +19,27 @@ enum class Scaling { last, spans, rounded };
 // A matrix instruction multiplies a strip of the weight, its A operand, by a fragment of tokens, its B operand.
 constexpr u32 kStripRows = 16, kFragmentTokens = 8;
 
-// The rows of the weight that make one output. Those of a gated activation lie N / 2 apart.
+// The rows of the weight that make one output.
 template <class C>
 constexpr u32 kParts = C::kGated ? 2 : 1;
+
+// The halves of the weight that a work tile has strips of. The parts of an output lie N / 2 apart unless they alternate.
+template <class C>
+constexpr u32 kHalves = C::kInterleaved ? 1 : kParts<C>;
+
+// Whether the tokens of a work tile are pairs that the block has listed in shared memory.
+template <class C>
+constexpr bool kListsPairs = C::kForm == Form::pairs || C::kForm == Form::summed;
 
 template <class C>
 SG_DEVICE u32 outputs(const LinearArgs& args) {
   return args.n / kParts<C>;
+}
+
+// The row of x that makes a row of the products.
+template <class C>
+SG_DEVICE u32 x_row_of(const LinearArgs& args, u32 row) {
+  return C::kForm == Form::pairs ? row / args.experts.pairs_per_row : row;
 }
 
 // K is cut into steps, a step into spans, and a span into slices, which are the columns of one matrix instruction.
@@ -56,9 +71,9 @@ SG_DEVICE void for_each_accumulator(Each each) {
 struct GemmArgs {
   // The steps of K, the blocks of a cluster that split them, and the work tiles along N and along M.
   u32 steps, split, row_tiles, token_tiles;
-  // The places in shared memory that depend on the sizes: from a skinny warp's part to the next, and that of the
-  // results.
-  u32 warp_pitch, staging_at;
+  // The places in shared memory that depend on the sizes: from a skinny warp's part to the next, that of the
+  // results, and that of the terms of a sum over experts.
+  u32 warp_pitch, staging_at, terms_at, padding;
   LinearArgs linear;
 };
 

@@ -23,10 +23,12 @@ SG_DEVICE void multistage(const GemmArgs& gemm) {
 
   SG_NO_UNROLL
   for (TileScheduler<C> scheduler(gemm);; scheduler.advance()) {
-    const bool is_live = !C::kPersistent || scheduler.is_live(), has_previous = C::kPersistent && !scheduler.is_first();
+    const bool is_live = (!C::kPersistent && C::kForm == Form::plain) || scheduler.is_live();
+    const bool has_previous = C::kPersistent && !scheduler.is_first();
     const WorkTile<C> tile = is_live ? scheduler.tile() : previous;
-    const WeightLoader<C> weights(args, ring, tile.first_strip + warp * C::kStrips, lane);
-    const XLoader<C, C::kWarps> x(args, shared_memory(), tile, warp, lane);
+    const WeightLoader<C> weights(args, ring, tile.first_strip + warp * C::kStrips, tile.expert, lane);
+    XLoader<C, C::kWarps> x(args, shared_memory(), warp, lane);
+    x.aim_at(args, tile);
     auto next = scheduler.all_steps();
     const auto fetch = [&](u32 stage) {
       if (next.is_live()) {

@@ -79,7 +79,7 @@ SG_DEVICE void finish_panel(const PanelArgs& args) {
   SG_UNROLL
   for (u32 part = 0; part < kParts<C>; part++)
     sum[part][0] = load<float>(args.panel + part * args.part_bytes + token * args.pitch + row * sizeof(float));
-  finish<C>(args.linear, args.first_token + token, args.first_row + row, sum);
+  finish<C>(args.linear, 0, args.first_token + token, args.first_row + row, sum);
 }
 
 }  // namespace sg

@@ -21,7 +21,7 @@ class SimtTile {
   static constexpr u32 kAtOnce = min(kWidened, C::kXGroup ? 2u : 8u);
 
   const LinearArgs& args;
-  const u32 first_output, first_token, thread, lane, own_strip, own_patch;
+  const u32 first_output, first_token, tokens, expert, thread, lane, own_strip, own_patch;
 
   static SG_DEVICE float& total(u32 part, u32 token, u32 row) {
     return shared<float>(shared_memory() + S::Totals::at(part, token, row));
@@ -52,7 +52,7 @@ class SimtTile {
     for (u32 j = 0; j < 2 * kPatchValues / run(); j++) {
       const u32 row = min(strip * kStripRows + lane / 4 + j % 2 * 8, args.n - 1);
       const u32 column = first_column + (j / 2 * 4 + lane % 4) * run();
-      const u8* from = args.weight.data + row * args.weight.row_stride;
+      const u8* from = args.weight.data + row * args.weight.row_stride + expert * args.experts.weight_stride;
       Elements<kSize, run()> elements;
       if constexpr (C::kWeightVectors) {
         from += (column < args.k ? column : 0) * stride;
@@ -74,11 +74,11 @@ class SimtTile {
     if (first_column >= args.k || strip * kStripRows >= args.n) return {};
     Patch patch;
     if constexpr (C::kElement == Element::dense) patch = read_rows(strip, first_column);
-    else patch = read_packed<C, false>(args, strip, first_column, lane);
+    else patch = read_packed<C, false>(args, strips_of_experts<C>(args, expert) + strip, first_column, lane);
     SG_UNROLL
     for (u32 upper = 0; C::kShrinks && upper < 2; upper++) {
       const u32 row = min(strip * kStripRows + lane / 4 + upper * 8, args.n - 1);
-      const float shrink = shrink_for(args.weight_scale.at(args.weight_scale.values.data, row));
+      const float shrink = shrink_for(weight_scale_of(args, expert, row));
       for (float& value : patch.value[upper]) value *= shrink;
     }
     return patch;
@@ -152,6 +152,8 @@ class SimtTile {
       : args(args),
         first_output(tile.first_output()),
         first_token(tile.first_token),
+        tokens(tile.tokens(args)),
+        expert(tile.expert),
         thread(thread_index()),
         lane(thread % kLanes),
         own_strip(thread / kLanes / C::kStripWarps),
@@ -162,22 +164,25 @@ class SimtTile {
     SG_NO_UNROLL
     for (u32 part = 0; part < kParts<C>; part++) {
       // The rows that a gate multiplies may start within a strip, and then take a second pass.
-      const u32 first_row = first_output + part * outputs<C>(args);
+      const u32 first_row = C::kInterleaved ? 2 * first_output + part * kRows : first_output + part * outputs<C>(args);
       SG_NO_UNROLL
       for (u32 strip = first_row / kStripRows; strip * kStripRows < first_row + rows; strip += kStrips) {
         float sums[C::kTileTokens][2] = {};
         multiply(strip + own_strip, sums);
         reduce(sums, part, strip * kStripRows - first_row);
-        if constexpr (!C::kGated) break;
+        if constexpr (kHalves<C> == 1) break;
       }
     }
     SG_NO_UNROLL
     for (u32 i = thread; i < C::kTileTokens * kRows; i += kThreads) {
-      if (i % kRows >= rows || first_token + i / kRows >= args.m) continue;
+      if (i % kRows >= rows || i / kRows >= tokens) continue;
       Run<C, 1> totals;
       SG_UNROLL
-      for (u32 part = 0; part < kParts<C>; part++) totals[part][0] = total(part, i / kRows, i % kRows);
-      Epilogue<C, 1, false> epilogue(args, first_output + i % kRows);
+      for (u32 part = 0; part < kParts<C>; part++) {
+        const u32 place = C::kInterleaved ? i % kRows * 2 + part : part * kRows + i % kRows;
+        totals[part][0] = total(place / kRows, i / kRows, place % kRows);
+      }
+      Epilogue<C, 1, false> epilogue(args, expert, first_output + i % kRows);
       if constexpr (C::kShrinks) epilogue.undo_shrinking();
       epilogue.finish(first_token + i / kRows, totals);
     }

@@ -6,29 +6,28 @@
 
 #include "epilogue/split_k.h"
 #include "pipeline/mma_skinny.h"
+#include "pipeline/pairs.h"
 
 namespace sg {
 
 template <class C>
-SG_DEVICE void skinny(const GemmArgs& gemm) {
+SG_DEVICE void skinny_tile(const GemmArgs& gemm, const TileScheduler<C>& scheduler, WorkTile<C> tile) {
   const LinearArgs& args = gemm.linear;
   const u32 lane = fragment_thread() % kLanes, warp = warp_uniform(fragment_thread() / kLanes);
-  const TileScheduler<C> scheduler(gemm);
-  const WorkTile<C> tile = scheduler.tile();
   const StepCursor<1> chain = scheduler.chain(warp);
-  const u32 base = warp_uniform(shared_memory() + warp * gemm.warp_pitch);
+  const u32 base = warp_uniform(shared_memory() + C::Smem::Rings::at() + warp * gemm.warp_pitch);
 
   // The first stages of a `Weight` are read while the previous kernel still runs. All else may be that kernel's output.
-  const WeightLoader<C> weights(args, base + C::Smem::Slots::at(), tile.first_strip, lane);
+  const WeightLoader<C> weights(args, base + C::Smem::Slots::at(), tile.first_strip, tile.expert, lane);
   SG_UNROLL
   for (u32 stage = 0, step = chain.first; stage < C::kStages; stage++, step += chain.stride)
     if (int(stage) < int(C::kEarlyStages) && step < chain.end) weights.fetch(stage, step);
   const SplitKEpilogue<C> epilogue(gemm, tile, scheduler.rank);
-  const XLoader<C, 1> x(args, base, tile, 0, lane);
-  const XReader<C> reader(args, base, tile, lane);
-  grid_dependency_wait();
-  // Not sooner: the next kernel's weights would queue ahead of this one's x.
-  launch_dependents();
+  XLoader<C, 1> x(args, base, 0, lane);
+  XReader<C> reader(args, base, tile.tokens(args), lane);
+  x.aim_at(args, tile), reader.aim_at(tile);
+  // The next kernel starts no sooner, or its weights would queue ahead of this one's x.
+  if constexpr (C::kForm == Form::plain) grid_dependency_wait(), launch_dependents();
   SG_UNROLL
   for (u32 stage = 0, step = chain.first; stage < C::kStages; stage++, step += chain.stride) {
     if (step < chain.end) {
@@ -61,6 +60,32 @@ SG_DEVICE void skinny(const GemmArgs& gemm) {
   }
 
   epilogue.run(sums);
+}
+
+// The results of pairs that have no expert.
+template <class C>
+SG_DEVICE void store_zeros(const LinearArgs& args, WorkTile<C> tile) {
+  constexpr u32 kRuns = C::kStrips * kStripRows / kParts<C> / 4;
+  SG_NO_UNROLL
+  for (u32 i = thread_index(); i < tile.count * kRuns; i += C::kWarps * kLanes)
+    store_results<C>(args, tile.row(i / kRuns), tile.first_output() + i % kRuns * 4, {0.0f, 0.0f, 0.0f, 0.0f});
+}
+
+// Which expert a block has depends on the previous kernel's output, so nothing of a stack is read before the wait.
+template <class C>
+SG_DEVICE void skinny(const GemmArgs& gemm) {
+  const TileScheduler<C> scheduler(gemm);
+  if constexpr (C::kForm == Form::pairs) {
+    const PairFinder<C> finder(gemm.linear.experts.routing);
+    grid_dependency_wait(), launch_dependents();
+    finder.for_each_tile(scheduler.first_strip(), [&](WorkTile<C> tile) {
+      if (tile.expert != kNone) skinny_tile<C>(gemm, scheduler, tile);
+      else if (scheduler.rank == 0) store_zeros<C>(gemm.linear, tile);
+    });
+  } else {
+    if constexpr (C::kForm == Form::sorted) grid_dependency_wait(), launch_dependents();
+    if (C::kForm == Form::plain || scheduler.is_live()) skinny_tile<C>(gemm, scheduler, scheduler.tile());
+  }
 }
 
 }  // namespace sg

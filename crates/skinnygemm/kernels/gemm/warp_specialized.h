@@ -13,7 +13,7 @@ template <class C>
 SG_DEVICE void warm_epilogue(const LinearArgs& args, WorkTile<C> tile) {
   constexpr u32 kOutputs = C::kTileStrips * kStripRows / kParts<C>;
   const u32 token = min(tile.first_token + thread_index() % C::kTileTokens, args.m - 1);
-  const Epilogue<C, 1, true> epilogue(args, tile.first_output() + thread_index() * 4 % kOutputs);
+  const Epilogue<C, 1, true> epilogue(args, tile.expert, tile.first_output() + thread_index() * 4 % kOutputs);
   Run<C, 1> run;
   run[0][0] = run[kParts<C> - 1][0] = 1;
   epilogue.scale(token, epilogue.scale_of(token), run);

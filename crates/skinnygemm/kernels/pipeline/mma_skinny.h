@@ -30,18 +30,22 @@ class XReader {
   u32 read_at[kFragments<C>][2];
 
  public:
-  // Tokens past M repeat the last one; their results are never stored.
-  SG_DEVICE XReader(const LinearArgs& args, u32 base, WorkTile<C> tile, u32 lane) : args(args), lane(lane) {
+  // The ring has room for `tokens`. Any others repeat the last one; their results are never stored.
+  SG_DEVICE XReader(const LinearArgs& args, u32 base, u32 tokens, u32 lane) : args(args), lane(lane) {
     SG_UNROLL
     for (u32 t = 0; t < kFragments<C>; t++) {
-      const u32 token = min(t * kFragmentTokens + (kAsStored ? lane % 8 : lane / 4), tile.tokens(args) - 1);
+      const u32 token = min(t * kFragmentTokens + (kAsStored ? lane % 8 : lane / 4), tokens - 1);
       SG_UNROLL
-      for (u32 half = 0; half < 2; half++) {
+      for (u32 half = 0; half < 2; half++)
         read_at[t][half] = kept(base + X::at(0, token) + swizzled(token, kAsStored ? half * 4 + lane / 8 : 0));
-        if constexpr (C::kXGroup > 0)
-          rows[t][half] = XRow<C>::of(args, tile.first_token + t * kFragmentTokens + lane % 4 * 2 + half);
-      }
     }
+  }
+
+  // Comes before the first `load_scales` for a work tile.
+  SG_DEVICE void aim_at(WorkTile<C> tile) {
+    SG_UNROLL
+    for (u32 i = 0; C::kXGroup > 0 && i < 2 * kFragments<C>; i++)
+      rows[i / 2][i % 2] = XRow<C>::of(args, tile.x_row(args, i / 2 * kFragmentTokens + lane % 4 * 2 + i % 2));
   }
 
   // Comes before the wait for the step's copies, so that the two overlap.

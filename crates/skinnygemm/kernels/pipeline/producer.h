@@ -71,12 +71,13 @@ class Producer {
   }
 
   SG_DEVICE void load_weights(u32 stage, WorkTile<C> tile, u32 step) const {
+    const LinearArgs& linear = args.gemm.linear;
     const u32 full = Barriers::full(stage);
     mbarrier_arrive_expect_tx(full, S::kStageBytes);
     SG_UNROLL
-    for (u32 part = 0; part < kParts<C>; part++) {
+    for (u32 part = 0; part < kHalves<C>; part++) {
       const u32 slot = shared_memory() + S::Slots::at(stage, part);
-      const u32 row = first_row_of<C>(args.gemm.linear, tile.first_strip + part);
+      const u32 row = first_row_of<C>(linear, tile.first_strip + part) + tile.expert * linear.experts.rows;
       if constexpr (C::kElement == Element::dense) tma_load<kSource>(slot, args.codes, step * C::kStep, row, full);
       else
         for_each_plane([&](const TensorMap& map, Plane plane) {
@@ -109,6 +110,7 @@ class Producer {
       mbarrier_init<C::kStages, Barriers::kPitch>(Barriers::full(0), 1);
     }
     sync_warp();
+    if constexpr (C::kEarlyStages == 0) return;
     const WorkTile<C> tile = scheduler.tile();
     SG_NO_UNROLL
     for (auto at = scheduler.all_steps(); int(early) < int(C::kEarlyStages) && at.is_live(); at.advance(), early++)
@@ -146,8 +148,8 @@ class StagedWeights {
   // The lane's first vector of each strip in stage 0.
   u32 mine[C::kStrips];
 
-  SG_DEVICE u32 index(u32 s) const { return (warp * C::kStrips + s) / kParts<C>; }
-  SG_DEVICE u32 slot(u32 s) const { return shared_memory() + C::Smem::Slots::at(0, (warp * C::kStrips + s) % kParts<C>); }
+  SG_DEVICE u32 index(u32 s) const { return (warp * C::kStrips + s) / kHalves<C>; }
+  SG_DEVICE u32 slot(u32 s) const { return shared_memory() + C::Smem::Slots::at(0, (warp * C::kStrips + s) % kHalves<C>); }
 
  public:
   SG_DEVICE StagedWeights(const LinearArgs& args, WorkTile<C> tile, u32 warp, u32 lane) : warp(warp), lane(lane) {
@@ -155,7 +157,8 @@ class StagedWeights {
     for (u32 s = 0; s < C::kStrips; s++) {
       // Strips past N repeat the last one; their results are never stored.
       const u32 row = min(first_row_of<C>(args, tile.first_strip + warp * C::kStrips + s), args.n - 1);
-      if constexpr (kHasRowGroups) of_rows[s] = Packed<C>::load_group(args, row / kStripRows, 0, lane / 4);
+      const u64 strip = strips_of_experts<C>(args, tile.expert) + row / kStripRows;
+      if constexpr (kHasRowGroups) of_rows[s] = Packed<C>::load_group(args, strip, 0, lane / 4);
       mine[s] = kept(slot(s) + C::Smem::Codes::at(index(s)) + lane * u32(sizeof(Vector)));
     }
   }

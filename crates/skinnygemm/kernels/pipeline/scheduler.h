@@ -8,10 +8,20 @@ namespace sg {
 // Up to C::kTileStrips strips of the weight, against up to C::kTileTokens tokens.
 template <class C>
 struct WorkTile {
+  // With `kListsPairs`, `first_token` is where shared memory lists the pairs, a byte for each.
   u32 first_strip, first_token;
+  // For a stack: whose strips these are, and how many tokens there are.
+  u32 expert = 0, count = 0;
 
   SG_DEVICE u32 first_output() const { return first_strip / kParts<C> * kStripRows; }
-  SG_DEVICE u32 tokens(const LinearArgs& args) const { return min(args.m - first_token, C::kTileTokens); }
+
+  SG_DEVICE u32 tokens(const LinearArgs& args) const {
+    return C::kForm == Form::plain ? min(args.m - first_token, C::kTileTokens) : count;
+  }
+
+  // The row that token `i` of the tile has in the products, and in x. Past the last, it is some other row.
+  SG_DEVICE u32 row(u32 i) const { return kListsPairs<C> ? shared<u8>(first_token + min(i, count - 1)) : first_token + i; }
+  SG_DEVICE u32 x_row(const LinearArgs& args, u32 i) const { return x_row_of<C>(args, row(i)); }
 };
 
 // Walks steps of K. A chain is the steps that add up in one set of accumulators: every `stride`-th from its first on.
@@ -39,6 +49,27 @@ class TileScheduler {
   const GemmArgs& args;
   Index index;
 
+  SG_DEVICE SortedTile sorted(u32 entry) const {
+    return load<SortedTile>(args.linear.experts.tiles + u64(entry) * sizeof(SortedTile));
+  }
+
+  // Work tile `index` of a matrix that has `token_tiles`.
+  SG_DEVICE WorkTile<C> in_bands(u32 index, u32 token_tiles) const {
+    if (token_tiles == 1) return {index * C::kTileStrips, 0};
+    const u32 band = index / (kBandTiles * args.row_tiles) * kBandTiles;
+    const u32 within = index - band * args.row_tiles, width = min(kBandTiles, token_tiles - band);
+    return {within / width * C::kTileStrips, (band + within % width) * C::kTileTokens};
+  }
+
+  // The experts come one after the other, and each is cut as a matrix of its own would be.
+  SG_DEVICE WorkTile<C> of_expert() const {
+    const SortedTile its = sorted(1 + (C::kRaster == Raster::grid ? block_y() : u32(index) / args.row_tiles));
+    const WorkTile<C> own = C::kRaster == Raster::grid
+                                ? WorkTile<C>{first_strip(), (block_y() - its.first_tile) * C::kTileTokens}
+                                : in_bands(index - its.first_tile * args.row_tiles, divide_up(its.rows, C::kTileTokens));
+    return {own.first_strip, its.first_row + own.first_token, its.expert, min(its.rows - own.first_token, C::kTileTokens)};
+  }
+
  public:
   // The block's place in its cluster.
   const u32 rank;
@@ -48,18 +79,24 @@ class TileScheduler {
 
   static SG_DEVICE u32 split(const GemmArgs& args) { return C::kFixedSplit ? C::kMostSplit : args.split; }
 
-  SG_DEVICE bool is_live() const { return index < Index(args.row_tiles) * args.token_tiles; }
+  // With sorted pairs, this and `tile` read a table, and so come after the grid dependency wait.
+  SG_DEVICE bool is_live() const {
+    const u32 token_tiles = C::kForm == Form::sorted ? sorted(0).rows : args.token_tiles;
+    return C::kRaster == Raster::grid ? block_y() < token_tiles : index < Index(args.row_tiles) * token_tiles;
+  }
+
   SG_DEVICE bool is_first() const { return index < grid_x(); }
   SG_DEVICE void advance() { index = C::kPersistent ? index + grid_x() : ~Index(0); }
 
+  // Only for Raster::grid.
+  SG_DEVICE u32 first_strip() const { return u32(index) * C::kTileStrips; }
+
   SG_DEVICE WorkTile<C> tile() const {
-    if constexpr (C::kRaster == Raster::grid) return {u32(index) * C::kTileStrips, block_y() * C::kTileTokens};
+    if constexpr (C::kForm == Form::sorted) return of_expert();
+    if constexpr (C::kRaster == Raster::grid) return {first_strip(), block_y() * C::kTileTokens};
     if constexpr (C::kRaster == Raster::rows)
       return {u32(index / args.token_tiles) * C::kTileStrips, u32(index % args.token_tiles) * C::kTileTokens};
-    if (args.token_tiles == 1) return {u32(index) * C::kTileStrips, 0};
-    const u32 band = index / (kBandTiles * args.row_tiles) * kBandTiles;
-    const u32 within = index - band * args.row_tiles, width = min(kBandTiles, args.token_tiles - band);
-    return {within / width * C::kTileStrips, (band + within % width) * C::kTileTokens};
+    return in_bands(index, args.token_tiles);
   }
 
   // One of the block's C::kChains chains, or kCount from that one on.

@@ -11,7 +11,7 @@ class DenseLoader {
   static constexpr u32 kSize = size_of(C::kCode);
   static constexpr Source kSource = C::kOwned ? Source::owned : Source::borrowed;
   // A piece is rows that follow one another in the weight.
-  static constexpr u32 kPieces = C::kGated ? C::kStrips : 1, kPieceRows = C::kStrips * kStripRows / kPieces;
+  static constexpr u32 kPieces = kHalves<C> > 1 ? C::kStrips : 1, kPieceRows = C::kStrips * kStripRows / kPieces;
 
   const i64 pass_stride, column_stride;
   const u32 ring, lane;
@@ -20,7 +20,7 @@ class DenseLoader {
   int rows_left[kPieces];
 
  public:
-  SG_DEVICE DenseLoader(const LinearArgs& args, u32 ring, u32 first_strip, u32 lane)
+  SG_DEVICE DenseLoader(const LinearArgs& args, u32 ring, u32 first_strip, u32 expert, u32 lane)
       : pass_stride(kRowsPerPass * args.weight.row_stride),
         column_stride(C::kWeightVectors ? kSize : args.weight.column_stride),
         ring(ring),
@@ -33,6 +33,13 @@ class DenseLoader {
           kept(args.weight.data + row * args.weight.row_stride + column_in_line(lane, kSize) * column_stride);
       rows_left[piece] = args.n - row;
     }
+    if constexpr (C::kForm != Form::plain) skip_experts(args, expert);
+  }
+
+  // Moves on, or back, to the same strips of another expert.
+  SG_DEVICE void skip_experts(const LinearArgs& args, int count) {
+    SG_UNROLL
+    for (u32 piece = 0; piece < kPieces; piece++) first[piece] = kept(first[piece] + count * args.experts.weight_stride);
   }
 
   // Rows past N are left as they are; their results are never stored.
@@ -82,7 +89,7 @@ class PackedLoader {
   }
 
  public:
-  SG_DEVICE PackedLoader(const LinearArgs& args, u32 ring, u32 first_strip, u32 lane)
+  SG_DEVICE PackedLoader(const LinearArgs& args, u32 ring, u32 first_strip, u32 expert, u32 lane)
       : args(args), ring(ring), lane(kept(lane)), mine(kept(ring + lane * u32(sizeof(Vector)))) {
     // Strips past N repeat the last one; their results are never stored.
     const auto strip = [&](u32 s) { return min(first_row_of<C>(args, first_strip + s), args.n - 1) / kStripRows; };
@@ -103,6 +110,21 @@ class PackedLoader {
         plane = (within < kSuperOffsetsAt ? args.more.super_scales : args.more.super_offsets) +
                 (within - kSupersAt) % (kStripRows * 2);
       groups[pass] = kept(plane + first * field_bytes(within));
+    }
+    if constexpr (C::kForm != Form::plain) skip_experts(args, expert);
+  }
+
+  SG_DEVICE void skip_experts(const LinearArgs& args, int count) {
+    const i64 strips = strips_of_experts<C>(args, count);
+    SG_UNROLL
+    for (u32 s = 0; s < C::kStrips; s++) {
+      codes[s] = kept(codes[s] + count * args.experts.weight_stride);
+      if constexpr (kHighBytes > 0) highs[s] = kept(highs[s] + strips * args.more.high_pitch);
+    }
+    SG_UNROLL
+    for (u32 pass = 0; pass < kPasses; pass++) {
+      const u32 within = record_byte(pass) % kRecordBytes;
+      groups[pass] = kept(groups[pass] + strips * (is_super(within) ? P::supers(args) : args.groups) * field_bytes(within));
     }
   }
 

@@ -39,24 +39,30 @@ class XLoader {
   static constexpr u32 kSwizzles = kPassTokens % 8 ? 2 : 1;
 
   const i64 column_stride;
-  const int columns_left, tokens_left;
+  const int columns_left;
+  const u32 token, column;
+  int tokens_left;
   u32 targets[kSwizzles];
   const u8* rows[kPasses];
 
  public:
   // `base` is where the layout starts, and `warp` counts among the kWarps.
-  SG_DEVICE XLoader(const LinearArgs& args, u32 base, WorkTile<C> tile, u32 warp, u32 lane)
+  SG_DEVICE XLoader(const LinearArgs& args, u32 base, u32 warp, u32 lane)
       : column_stride(C::kXVectors ? kSize : args.x.column_stride),
         columns_left(kept(args.k - column_in_line(lane, kSize))),
-        tokens_left(kept(tile.tokens(args) - (warp * kRowsPerPass + lane / 8))) {
-    const u32 token = warp * kRowsPerPass + lane / 8;
+        token(warp * kRowsPerPass + lane / 8),
+        column(column_in_line(lane, kSize)) {
     SG_UNROLL
     for (u32 pass = 0; pass < kSwizzles; pass++)
       targets[pass] = kept(base + X::at(0, token) + swizzled(pass * kPassTokens + token, lane % 8));
+  }
+
+  // Comes before the first `fetch` for a work tile.
+  SG_DEVICE void aim_at(const LinearArgs& args, WorkTile<C> tile) {
+    tokens_left = kept(tile.tokens(args) - token);
     SG_UNROLL
     for (u32 pass = 0; pass < kPasses; pass++)
-      rows[pass] = kept(row_of(args.x, args.x_axes, tile.first_token + pass * kPassTokens + token) +
-                        column_in_line(lane, kSize) * column_stride);
+      rows[pass] = kept(row_of(args.x, args.x_axes, tile.x_row(args, pass * kPassTokens + token)) + column * column_stride);
   }
 
   SG_DEVICE void fetch(u32 stage, u32 step) const {

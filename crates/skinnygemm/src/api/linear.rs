@@ -3,7 +3,7 @@
 use super::options::{Options, during, option_setters, runners};
 use crate::dtype::DType;
 use crate::error::{Result, ensure};
-use crate::ops::{Activation, Call, Operands, Scale, WeightRef};
+use crate::ops::{Activation, Batch, Call, Operands, Scale, WeightRef};
 use crate::plan::{self, Plan, PrologueLaunches};
 use crate::target::Target;
 use crate::tensor::{View, ViewMut};
@@ -38,6 +38,11 @@ impl<'a> LinearInput<'a> {
     pub fn weight(self, weight: impl Into<WeightRef<'a>>) -> Linear<'a> {
         Linear { operands: Operands::new(self.0, weight.into()), options: Options::default() }
     }
+}
+
+pub(super) fn check_no_residual(residual: Option<&View<'_>>) -> Result<()> {
+    ensure!(residual.is_none(), InvalidArgument, "add_into takes out as the residual; give no other");
+    Ok(())
 }
 
 impl<'a> Linear<'a> {
@@ -113,11 +118,7 @@ impl<'a> Linear<'a> {
     pub fn add_into<'b>(&self, out: impl Into<ViewMut<'b>>) -> Result<()> {
         let out = out.into().0;
         during(self.name(), || {
-            ensure!(
-                self.operands.residual.is_none(),
-                InvalidArgument,
-                "add_into takes out as the residual; give no other"
-            );
+            check_no_residual(self.operands.residual.as_ref())?;
             self.clone().residual(out.clone()).launch(&out)
         })
     }

@@ -2,12 +2,16 @@
 
 mod convert;
 mod dynamic;
+mod experts;
 mod linear;
 mod options;
+mod projections;
 mod reduce;
 
 pub use convert::Convert;
 pub use dynamic::DynamicQuantize;
+pub use experts::{Experts, ExpertsInput, ExpertsStacks, GroupedLinear, GroupedLinearInput};
 pub use linear::{Linear, LinearInput};
 pub(crate) use options::explain;
+pub(crate) use projections::runs_unsorted;
 pub use reduce::Reduce;

@@ -6,6 +6,7 @@ use std::thread::LocalKey;
 use crate::error::{Result, ensure};
 use crate::observe::{self, Observer};
 use crate::ops::convert::ConvertProblem;
+use crate::ops::experts::{CombineProblem, PermuteProblem, SortProblem};
 use crate::ops::gather::GatherProblem;
 use crate::ops::reduce::ReduceProblem;
 use crate::ops::{Operation, Problem};
@@ -36,6 +37,7 @@ macro_rules! serve {
 }
 
 serve!(Problem: LINEAR, ConvertProblem: CONVERT, ReduceProblem: REDUCE, GatherProblem: GATHER);
+serve!(SortProblem: SORT, PermuteProblem: PERMUTE, CombineProblem: COMBINE);
 
 pub(crate) fn explain<P: Served>(
     problem: &P,

@@ -7,6 +7,7 @@ mod avx2;
 mod avx512;
 mod convert;
 mod elements;
+mod experts;
 mod floor;
 mod gather;
 mod linear;
@@ -18,6 +19,7 @@ mod simd;
 mod work;
 
 pub(crate) use convert::CONVERT;
+pub(crate) use experts::{COMBINE, PERMUTE, SORT};
 pub(crate) use floor::read_only;
 pub(crate) use gather::GATHER;
 pub(crate) use linear::LINEAR;

@@ -7,7 +7,9 @@ use crate::driver::{Driver, Function, Grid, TensorMap};
 use crate::error::Result;
 use crate::jit::Source;
 use crate::limits::{MOST_AXES, MOST_ROW_AXES};
-use crate::ops::{self, Call, CallWeight};
+use crate::ops::experts::{CombineCall, PermuteCall, SortCall};
+use crate::ops::{self, Call, CallWeight, Operation, RoutedCall, Sorted};
+use crate::plan::{Launcher, Method};
 use crate::tensor::{Device, Stream};
 
 plain_structs! {
@@ -17,6 +19,9 @@ plain_structs! {
     Factor { values: Matrix; number: f32; padding: u32; }
     Planes { scales, zeros: usize; }
     MorePlanes { offsets, high: usize; high_pitch: isize; super_scales, super_offsets: usize; }
+    Routing { experts, top_k, pairs, map_size: u32; ids, weights, map: Matrix; id_axes, weight_axes: RowAxes; }
+    Swiglu { alpha, beta, limit, padding: f32; }
+    ExpertArgs { weight_stride, bias_stride: isize; rows, pairs_per_row: u32; tiles, row_weights: usize; routing: Routing; }
     LinearArgs {
         m, n, k, groups: u32;
         planes: Planes;
@@ -26,8 +31,10 @@ plain_structs! {
         residual: Matrix;
         x_scale, weight_scale, out_scale: Factor;
         x_axes, out_axes, bias_axes, x_scale_axes, residual_axes: RowAxes;
+        swiglu: Swiglu;
+        experts: ExpertArgs;
     }
-    GemmArgs { steps, split, row_tiles, token_tiles, warp_pitch, staging_at: u32; linear: LinearArgs; }
+    GemmArgs { steps, split, row_tiles, token_tiles, warp_pitch, staging_at, terms_at, padding: u32; linear: LinearArgs; }
     TmaArgs {
         x, out, codes, high, scales, zeros, offsets, super_scales, super_offsets: TensorMap;
         gemm: GemmArgs;
@@ -38,6 +45,21 @@ plain_structs! {
 }
 
 plain_structs! {
+    SortArgs { rows, weights: usize; tables: [usize; 2]; tile_rows: [u32; 2]; routing: Routing; }
+    PermuteArgs {
+        rows, columns: usize;
+        x, out, scales, out_scales: Matrix;
+        k, groups, pairs_per_row, padding: u32;
+        x_axes, scale_axes: RowAxes;
+        routing: Routing;
+    }
+    CombineArgs {
+        rows: usize;
+        terms, out, bias, residual: Matrix;
+        n, pairs_per_row: u32;
+        out_axes, residual_axes: RowAxes;
+        routing: Routing;
+    }
     ReadArgs { data, vectors, sink: usize; }
     ConvertArgs { data: [usize; 4]; items, line: usize; scale: f32; padding: u32; walk: Walk<5>; }
     ReduceArgs {
@@ -69,6 +91,79 @@ fn convert(from: &ops::Matrix) -> (Matrix, RowAxes) {
     (Matrix { data, row_stride, column_stride, r#type: from.dtype as u32, row_axes }, axes)
 }
 
+fn convert_any(from: Option<&ops::Matrix>) -> (Matrix, RowAxes) {
+    from.map_or((Zeroable::zeroed(), Zeroable::zeroed()), convert)
+}
+
+impl Routing {
+    fn new(from: &ops::Routing) -> Self {
+        let ((ids, id_axes), (weights, weight_axes)) = (convert(&from.ids), convert_any(from.weights.as_ref()));
+        let (map, map_size) =
+            (convert_any(from.map.as_ref().map(|it| &it.0)).0, from.map.as_ref().map_or(0, |it| it.1));
+        let [experts, top_k, pairs, map_size] = [from.experts, from.top_k, from.pairs(), map_size].map(|it| it as u32);
+        Self { experts, top_k, pairs, map_size, ids, weights, map, id_axes, weight_axes }
+    }
+}
+
+impl ExpertArgs {
+    fn new(routed: &RoutedCall, weight: &CallWeight<'_>) -> Self {
+        let (weight_stride, Sorted { tiles, weights, .. }) = (routed.class.weight_stride, routed.sorted);
+        let rows = match weight {
+            // Only TMA uses this, and only where it comes out whole.
+            CallWeight::Dense { matrix, .. } => {
+                weight_stride.checked_div(matrix.row_stride().unwrap_or(0)).unwrap_or(0) as u32
+            }
+            CallWeight::Quantized(stack) => stack.packing().expert_rows() as u32,
+        };
+        let (row_weights, routing) =
+            (routed.routing.weights.as_ref().map_or(0, |_| weights), Routing::new(&routed.routing));
+        let (bias_stride, pairs_per_row) = (routed.bias_stride, routed.pairs_per_row() as u32);
+        Self { weight_stride, bias_stride, rows, pairs_per_row, tiles, row_weights, routing }
+    }
+}
+
+impl SortArgs {
+    pub(super) fn new(&SortCall { ref routing, to, tile_rows }: &SortCall) -> Self {
+        let (Sorted { rows, weights, .. }, routing) = (to[0], Routing::new(routing));
+        Self { rows, weights, tables: to.map(|it| it.tiles), tile_rows, routing }
+    }
+}
+
+impl PermuteArgs {
+    pub(super) fn new(call: &PermuteCall) -> Self {
+        let ((x, x_axes), out, both) = (convert(&call.x), convert(&call.out).0, call.scales.as_ref());
+        let ((scales, scale_axes), out_scales) =
+            (convert_any(both.map(|it| &it.0)), convert_any(both.map(|it| &it.1)).0);
+        let [k, groups, pairs_per_row] = [call.k, both.map_or(0, |it| it.2), call.pairs_per_row].map(|it| it as u32);
+        let (rows, columns, routing) = (call.rows, call.columns.unwrap_or(0), Routing::new(&call.routing));
+        Self {
+            rows,
+            columns,
+            x,
+            out,
+            scales,
+            out_scales,
+            k,
+            groups,
+            pairs_per_row,
+            padding: 0,
+            x_axes,
+            scale_axes,
+            routing,
+        }
+    }
+}
+
+impl CombineArgs {
+    pub(super) fn new(call: &CombineCall) -> Self {
+        let ((out, out_axes), (residual, residual_axes)) = (convert(&call.out), convert_any(call.residual.as_ref()));
+        let (terms, bias, routing) =
+            (convert(&call.terms).0, convert_any(call.bias.as_ref()).0, Routing::new(&call.routing));
+        let (rows, n, pairs_per_row) = (call.rows, call.shape[1] as u32, call.pairs_per_row as u32);
+        Self { rows, terms, out, bias, residual, n, pairs_per_row, out_axes, residual_axes, routing }
+    }
+}
+
 impl LinearArgs {
     pub(super) fn new(call: &Call<'_>) -> Self {
         let mut args = Self { m: call.m as u32, n: call.n as u32, k: call.k as u32, ..Self::zeroed() };
@@ -81,6 +176,12 @@ impl LinearArgs {
             (args.residual, args.residual_axes) = convert(residual);
         }
         args.activation = call.activation.map_or(0, |activation| activation.curve() as u32);
+        if let Some([alpha, beta, limit]) = call.activation.map(ops::Activation::numbers) {
+            args.swiglu = Swiglu { alpha, beta, limit, padding: 0.0 };
+        }
+        if let Some(routed) = &call.routed {
+            args.experts = ExpertArgs::new(routed, &call.weight);
+        }
         (args.x_scale, args.x_scale_axes) = factor(call.scales.x.as_ref());
         (args.weight_scale, args.out_scale) =
             (factor(call.scales.weight.as_ref()).0, factor(call.scales.out.as_ref()).0);
@@ -152,6 +253,20 @@ pub(crate) fn fields_of(name: &str) -> Option<(usize, Vec<Field>)> {
 pub(super) struct Loaded {
     pub driver: &'static dyn Driver,
     function: Function,
+}
+
+/// An operation of one kernel, whose grid follows from each call.
+impl<P: Operation> Method<P> for Source
+where
+    Loaded: Launcher<P>,
+{
+    fn sources(&self) -> Vec<Source> {
+        vec![self.clone()]
+    }
+
+    fn load(&self, device: Device) -> Result<Box<dyn Launcher<P>>> {
+        Ok(Box::new(Loaded::new(self, device)?))
+    }
 }
 
 impl Loaded {

@@ -5,9 +5,8 @@ use crate::driver::Grid;
 use crate::error::Result;
 use crate::jit::{Source, constants};
 use crate::ops::gather::{GatherCall, GatherProblem};
-use crate::plan::{Candidate, Kernel, Launcher, Method, Precision, Queue};
+use crate::plan::{Candidate, Kernel, Launcher, Precision, Queue};
 use crate::target::Target;
-use crate::tensor::Device;
 
 pub(crate) const GATHER: &[&dyn Kernel<GatherProblem>] = &[&Gather];
 
@@ -39,16 +38,6 @@ impl Kernel<GatherProblem> for Gather {
         let source = Source::new("convert/gather.h", "gather", "GatherArgs", WARPS as u32);
         let constants = Constants { kWarps: WARPS as u32, kRows: ROWS as u32, kSize: problem.0 as u32 };
         Ok(vec![Candidate::new(&[], 1.0, Precision::default(), source.with(constants))])
-    }
-}
-
-impl Method<GatherProblem> for Source {
-    fn sources(&self) -> Vec<Source> {
-        vec![self.clone()]
-    }
-
-    fn load(&self, device: Device) -> Result<Box<dyn Launcher<GatherProblem>>> {
-        Ok(Box::new(Loaded::new(self, device)?))
     }
 }
 

@@ -9,7 +9,7 @@ use super::gemm::tile::Tile;
 use super::gemm::{multistage, requirements, warp_specialized};
 use super::order::order_of;
 use crate::driver::Grid;
-use crate::ops::Problem;
+use crate::ops::{Form, Problem};
 use crate::plan::{Candidate, Config, CostModel, Kernel, Method, Precision};
 use crate::target::{Gpu, Target};
 
@@ -34,13 +34,20 @@ impl Kernel for Named {
     fn comes_last(&self, problem: &Problem, target: &Target) -> bool {
         let has_better = |gpu: Gpu| {
             let reads_in_place = || Scheme::new(problem, &gpu).is_ok_and(|blas| blas.weight.is_some());
-            gpu.is_amd() || Mainloop::new(problem, gpu).is_ok() || reads_in_place()
+            gpu.is_amd() || problem.routed.is_some() || Mainloop::new(problem, gpu).is_ok() || reads_in_place()
         };
         self.is_fallback() && target.gpu().is_some_and(has_better)
     }
 
     fn candidates(&self, problem: &Problem, target: &Target) -> Candidates {
-        self.1(problem, target.gpu().expect("these kernels are asked only about a GPU"))
+        if matches!(problem.form(), Form::Pairs | Form::Summed) && self.0 != "skinny" {
+            return Err("it needs the tokens sorted by expert, which these few are not unless a call names it".into());
+        }
+        let mut all = self.1(problem, target.gpu().expect("these kernels are asked only about a GPU"))?;
+        let is_rounded = problem.form() == Form::Sorted && problem.routed.is_some_and(|it| it.routes.summed);
+        let terms_rounded_to = Some(problem.out.dtype).filter(|dtype| is_rounded && dtype.size() == 2);
+        all.iter_mut().for_each(|candidate| candidate.precision.terms_rounded_to = terms_rounded_to);
+        Ok(all)
     }
 }
 

@@ -3,6 +3,7 @@
 mod args;
 mod convert;
 pub(crate) mod cost;
+mod experts;
 mod fields;
 mod floor;
 mod gather;
@@ -13,8 +14,10 @@ mod reduce;
 
 pub(crate) use args::fields_of;
 pub(crate) use convert::CONVERT;
+pub(crate) use experts::{COMBINE, PERMUTE, SORT};
 pub use fields::Field;
 pub(crate) use floor::read_only;
 pub(crate) use gather::{GATHER, gather_grid};
+pub(crate) use gemm::skinny_sum::{MOST_UNSORTED_TOKENS, takes_unsorted};
 pub(crate) use linear::LINEAR;
 pub(crate) use reduce::REDUCE;

@@ -4,6 +4,7 @@
 use super::cost;
 use super::gemm::mainloop::Mainloop;
 use super::gemm::skinny::{Order, Skinny};
+use super::gemm::skinny_sum::invariant_chains;
 use crate::dtype::DType;
 use crate::ops::{Matrix, Problem, WeightClass};
 use crate::weight::Magnitudes;
@@ -32,6 +33,9 @@ fn bare(problem: &Problem, m: usize) -> Problem {
 pub(super) fn order_of(mainloop: &Mainloop) -> Option<Order> {
     let at = |m| Mainloop { problem: bare(&mainloop.problem, m), ..*mainloop };
     let tilings = mainloop.problem.invariant.then(|| Skinny::all(at(1), None))?;
+    // Experts fill a card without a split of K, which the kernels for sorted rows lack.
+    let routes = mainloop.problem.routed.map(|it| it.routes);
+    let tilings = Vec::from_iter(tilings.into_iter().filter(|it| routes.is_none() || it.split == 1));
     let fitting = |may_spill| {
         let mut orders = Vec::new();
         for order in tilings.iter().map(Skinny::order).filter(|order| order.warps <= MOST_WARPS) {
@@ -46,5 +50,10 @@ pub(super) fn order_of(mainloop: &Mainloop) -> Option<Order> {
     let us = |tiling: &Skinny| cost::skinny::model(tiling)(cost::DEFAULT);
     let best = |m, order| Skinny::all(at(m), Some(order)).iter().map(us).fold(f64::INFINITY, f64::min);
     let costs = orders.into_iter().map(|order| (BATCHES.map(|m| best(m, order)).iter().product::<f64>(), order));
-    Some(costs.min_by(|a, b| a.0.total_cmp(&b.0)).expect("four warps that may spill fit any card").1)
+    let order = costs.min_by(|a, b| a.0.total_cmp(&b.0)).expect("four warps that may spill fit any card").1;
+    let is_sum = routes.is_some_and(|routes| routes.summed);
+    Some(Order {
+        warps: if is_sum { invariant_chains(mainloop.problem.k, &mainloop.gpu) } else { order.warps },
+        ..order
+    })
 }

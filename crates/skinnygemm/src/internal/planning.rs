@@ -1,7 +1,8 @@
 //! What the tools need to plan calls that have no operands.
 
 use crate::error::Result;
-pub use crate::ops::{Signature, Traits};
+use crate::ops::experts::{CombineProblem, PermuteProblem, SortProblem};
+pub use crate::ops::{Routes, Signature, Traits};
 use crate::plan::Request;
 use crate::{DType, Device, Format, Plan, Target, api};
 
@@ -27,7 +28,20 @@ impl Planner<'_> {
     /// The plan of a call with contiguous operands.
     pub fn explain(&self, signature: &Signature) -> Result<Plan> {
         let request = Request { kernel: self.kernel.map(String::from), strict: self.strict };
-        api::explain(&signature.problem()?, self.target, self.device, &request)
+        let problem = signature.problem()?;
+        if problem.routed.is_none() || api::runs_unsorted(&problem, self.target, self.kernel) {
+            return api::explain(&problem, self.target, self.device, &request);
+        }
+        let (problem, unsteered) = (problem.into_sorted(self.target), Request::default());
+        let mut plan = api::explain(&problem, self.target, self.device, &request)?;
+        let (size, reorders) = (problem.x.dtype.size(), signature.format.is_act_order());
+        let permute =
+            PermuteProblem { size, has_vectors: !reorders && (problem.k * size).is_multiple_of(16), reorders };
+        let combine = CombineProblem { terms: problem.out.dtype, out: signature.out_dtype };
+        plan.sources.extend(api::explain(&SortProblem, self.target, None, &unsteered)?.sources);
+        plan.sources.extend(api::explain(&permute, self.target, None, &unsteered)?.sources);
+        plan.sources.extend(api::explain(&combine, self.target, None, &unsteered)?.sources);
+        Ok(plan)
     }
 }
 

@@ -3,8 +3,10 @@
 mod common;
 pub(crate) mod convert;
 pub(crate) mod dynamic;
+pub(crate) mod experts;
 pub(crate) mod gather;
 mod linear;
+mod pieces;
 pub(crate) mod reduce;
 pub(crate) mod walk;
 
@@ -12,10 +14,12 @@ use std::hash::Hash;
 
 pub(crate) use common::Output;
 pub use common::Scale;
-pub use linear::{Activation, Signature, Traits, WeightRef};
+pub use linear::{Activation, Routes, Signature, Swiglu, Traits, WeightRef};
 pub(crate) use linear::{
-    Call, CallWeight, Curve, Factor, Matrix, MatrixClass, Operands, Problem, Prologue, Step, WeightClass, staged_view,
+    Call, CallWeight, Curve, Factor, Form, GPU_ROW_UNIT, Matrix, MatrixClass, NO_ROW, Operands, Problem, Prologue,
+    Routed, RoutedCall, Routing, Sorted, SortedTile, Step, WeightClass, staged_view,
 };
+pub(crate) use pieces::Batch;
 
 use crate::dtype::DType;
 

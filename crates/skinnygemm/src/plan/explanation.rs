@@ -16,6 +16,8 @@ pub struct Precision {
     pub tensor_cores: bool,
     /// Each dequantized weight is rounded once to this 16-bit type. Only for M > 16.
     pub weight_rounded_to: Option<DType>,
+    /// Each weighted term of a sum over experts is rounded once to this 16-bit type. Only for M > 16.
+    pub terms_rounded_to: Option<DType>,
     /// FP8 instructions may sum up to 128 terms in fewer bits than f32 has.
     pub short_fp8_sums: bool,
     /// Sums are f64, or exact integers.
@@ -32,7 +34,8 @@ impl fmt::Display for Precision {
         f.write_str(if self.wide_sums { "f64 or exact integer sums" } else { "f32 sums" })?;
         f.write_str(if self.tensor_cores { " on tensor cores" } else { "" })?;
         f.write_str(if self.short_fp8_sums { "; FP8 instructions sum up to 128 terms in fewer bits" } else { "" })?;
-        self.weight_rounded_to.map_or(Ok(()), |dtype| write!(f, "; each weight rounded once to {dtype}"))
+        self.weight_rounded_to.map_or(Ok(()), |dtype| write!(f, "; each weight rounded once to {dtype}"))?;
+        self.terms_rounded_to.map_or(Ok(()), |dtype| write!(f, "; each expert's term rounded once to {dtype}"))
     }
 }
 
@@ -70,6 +73,8 @@ pub struct Plan {
     pub candidates: Vec<String>,
     /// What became of the tuning table: the row that was used, or why none was. Empty without a table.
     pub tuning: Vec<String>,
+    /// For [`Experts`](crate::Experts), the plan of the second projection. All else is then about the first.
+    pub down: Option<Box<Plan>>,
     pub(crate) signature: Option<Signature>,
     pub(crate) sources: Vec<Source>,
     pub(crate) grids: Vec<Grid>,
@@ -84,6 +89,11 @@ impl fmt::Display for Plan {
         writeln!(f, "emulated:  {}", if self.emulated { "yes" } else { "no" })?;
         write!(f, "copies:    {}", if self.copies.is_empty() { "none".into() } else { self.copies.join("; ") })?;
         self.tuning.iter().try_for_each(|note| write!(f, "\ntuning:    {note}"))?;
-        self.rejected.iter().try_for_each(|Rejection { kernel, reason }| write!(f, "\nrejected:  {kernel}: {reason}"))
+        self.rejected
+            .iter()
+            .try_for_each(|Rejection { kernel, reason }| write!(f, "\nrejected:  {kernel}: {reason}"))?;
+        self.down
+            .iter()
+            .try_for_each(|down| write!(f, "\nthen, for down:\n  {}", down.to_string().replace('\n', "\n  ")))
     }
 }

@@ -6,11 +6,13 @@ use smallvec::SmallVec;
 
 use super::Precision;
 use crate::driver::Grid;
+use crate::dtype::DType;
 use crate::error::Result;
 use crate::jit::Source;
+use crate::limits::MOST_SIZE;
 use crate::ops::{Operation, Problem};
 use crate::target::Target;
-use crate::tensor::{Allocator, Device, Scratch, Stream};
+use crate::tensor::{Allocator, Device, Scratch, Stream, Tensor};
 
 /// A family of kernels. It states its own support, so the planner knows no family by name.
 pub(crate) trait Kernel<P: Operation = Problem>: Sync {
@@ -98,6 +100,9 @@ pub(crate) trait Method<P: Operation = Problem> {
     fn load(&self, device: Device) -> Result<Box<dyn Launcher<P>>>;
 }
 
+/// Scratch memory. It must be kept until the last kernel that uses it is queued.
+pub(crate) type Staged = SmallVec<[Scratch; 4]>;
+
 /// Where a call's work goes, and where its scratch memory comes from.
 pub(crate) struct Queue<'a> {
     pub stream: &'a Stream,
@@ -111,6 +116,19 @@ impl Queue<'_> {
             None => Scratch::from_pool(bytes, self.stream),
         }
     }
+
+    /// The address of memory on any device, which lives as long as `kept`.
+    pub(crate) fn keep_scratch(&self, bytes: usize, kept: &mut Staged) -> Result<usize> {
+        let scratch = if self.stream.device() == Device::Cpu {
+            let mut tensor = Tensor::for_output(DType::U8, &[bytes.max(1)], Device::Cpu)?;
+            Scratch::new(tensor.view_mut().0.address, tensor)
+        } else {
+            self.scratch(bytes.max(1))?
+        };
+        let address = scratch.address();
+        kept.push(scratch);
+        Ok(address)
+    }
 }
 
 /// A loaded method.
@@ -119,4 +137,9 @@ pub(crate) trait Launcher<P: Operation = Problem> {
     /// `call` must have the problem that the candidate was made for, must not be empty, and its addresses must be
     /// valid.
     unsafe fn launch(&self, call: &P::Call<'_>, queue: &Queue<'_>) -> Result<()>;
+
+    /// The sorted rows that it wants in one tile of a call on experts. The default is all of an expert's.
+    fn tile_tokens(&self) -> u32 {
+        MOST_SIZE as u32
+    }
 }

@@ -10,6 +10,6 @@ mod select;
 pub(crate) use cache::{Plans, Ready};
 pub use explanation::{Plan, Precision, Rejection};
 pub use kernel::CostModel;
-pub(crate) use kernel::{Candidate, Config, Kernel, Launcher, Method, Queue, WEIGHT_COPY};
+pub(crate) use kernel::{Candidate, Config, Kernel, Launcher, Method, Queue, Staged, WEIGHT_COPY};
 pub(crate) use prologue::{Dispatch, PrologueLaunches, most_staged_rows};
 pub(crate) use select::{Request, Selection, select};

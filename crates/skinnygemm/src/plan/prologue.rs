@@ -1,17 +1,16 @@
 //! Runs each step of a linear call's prologue as a launch of its own, which writes a new x to scratch memory.
 
-use smallvec::SmallVec;
-
-use super::kernel::Queue;
+use super::kernel::{Queue, Staged};
 use crate::dtype::DType;
 use crate::error::{Result, ensure};
 use crate::limits::SCRATCH_BYTES;
 use crate::ops::convert::{ConvertOperands, ConvertProblem};
 use crate::ops::dynamic::DynamicOperands;
+use crate::ops::experts::{PermuteCall, PermuteProblem};
 use crate::ops::gather::{GatherCall, GatherProblem};
 use crate::ops::reduce::ReduceProblem;
 use crate::ops::{Call, CallWeight, Factor, Matrix, Operands, Operation, Output, Step, staged_view};
-use crate::tensor::{Device, Scratch, Tensor, View};
+use crate::tensor::{Device, View};
 use crate::weight::{Format, Scaling};
 
 /// The prologue's half of the scratch memory, less a little for the reduction that finds the scales.
@@ -25,7 +24,7 @@ pub(crate) fn most_staged_rows(operands: &Operands<'_>, call: &Call<'_>) -> Resu
     let row_bytes = |step| match step {
         Step::Quantize(format) => k + format.groups(k) * DType::F32.size(),
         Step::ApplyScales(_) => k * DType::F32.size(),
-        Step::Gather => call.k * call.x.dtype.size(),
+        Step::Gather | Step::Sort => call.k * call.x.dtype.size(),
     };
     // Each of four copies pads its rows to a vector.
     let bytes = call.prologue.steps().map(row_bytes).sum::<usize>() + 64;
@@ -48,9 +47,6 @@ pub(crate) trait Dispatch<P: Operation> {
     unsafe fn dispatch(&self, problem: P, call: &P::Call<'_>, device: Device) -> Result<()>;
 }
 
-/// The scratch memory of a prologue. It must be kept until the kernel that reads it is queued.
-pub(crate) type Staged = SmallVec<[Scratch; 4]>;
-
 /// The launches of one call's prologue, for each of its pieces in turn.
 pub(crate) struct PrologueLaunches<'a, D> {
     dispatcher: &'a D,
@@ -61,7 +57,9 @@ pub(crate) struct PrologueLaunches<'a, D> {
     tensor_scale: Option<(View<'static>, Staged)>,
 }
 
-impl<'a, D: Dispatch<ReduceProblem> + Dispatch<ConvertProblem> + Dispatch<GatherProblem>> PrologueLaunches<'a, D> {
+impl<'a, D: Dispatch<ReduceProblem> + Dispatch<ConvertProblem> + Dispatch<GatherProblem> + Dispatch<PermuteProblem>>
+    PrologueLaunches<'a, D>
+{
     pub(crate) fn new(dispatcher: &'a D, queue: &'a Queue<'a>, whole_x: &'a View<'a>) -> Self {
         Self { dispatcher, queue, whole_x, tensor_scale: None }
     }
@@ -86,6 +84,9 @@ impl<'a, D: Dispatch<ReduceProblem> + Dispatch<ConvertProblem> + Dispatch<Gather
                 Step::ApplyScales(group) => {
                     self.apply_scales(x, scales.take().expect("the scales of groups are a tensor"), group, &mut staged)?
                 }
+                Step::Gather if call.routed.is_some() => x,
+                // SAFETY: the caller vouches for the call, and so for the sort that came before.
+                Step::Sort => unsafe { self.permute(&x, scales.take(), call, &mut staged)? },
                 // SAFETY: the caller vouches that the weight is the one whose K that of x was checked against.
                 Step::Gather => unsafe { self.gather(&x, call, &mut staged)? },
             };
@@ -96,16 +97,8 @@ impl<'a, D: Dispatch<ReduceProblem> + Dispatch<ConvertProblem> + Dispatch<Gather
 
     /// A new tensor with the layout that the call's problem assumes. It lives as long as `staged`.
     fn allocate(&self, dtype: DType, shape: &[usize], staged: &mut Staged) -> Result<View<'static>> {
-        let device = self.whole_x.device;
-        let (mut view, bytes) = staged_view(dtype, shape, device)?;
-        let scratch = if device == Device::Cpu {
-            let mut tensor = Tensor::for_output(DType::U8, &[bytes], device)?;
-            Scratch::new(tensor.view_mut().0.address, tensor)
-        } else {
-            self.queue.scratch(bytes)?
-        };
-        view.address = scratch.address();
-        staged.push(scratch);
+        let (mut view, bytes) = staged_view(dtype, shape, self.whole_x.device)?;
+        view.address = self.queue.keep_scratch(bytes, staged)?;
         Ok(view)
     }
 
@@ -149,6 +142,45 @@ impl<'a, D: Dispatch<ReduceProblem> + Dispatch<ConvertProblem> + Dispatch<Gather
         let call = ConvertOperands::multiply(x, &scales, group).check(Some(&out))?;
         // SAFETY: the problem is that of the call, and the views vouch for the addresses.
         unsafe { self.dispatcher.dispatch(call.problem(), &call, call.device) }.map(|()| out)
+    }
+
+    /// # Safety
+    /// The pairs of `call` must have been sorted, and x must have a row for each of them or of their tokens.
+    unsafe fn permute(
+        &self,
+        x: &View<'_>,
+        scales: Option<View<'_>>,
+        call: &mut Call<'_>,
+        staged: &mut Staged,
+    ) -> Result<View<'static>> {
+        let (out, groups) =
+            (self.allocate(x.dtype, &[call.m, call.k], staged)?, call.scales.x_group.map(|size| call.k.div_ceil(size)));
+        // A scale that every row shares stays where it is.
+        let scales = match (&mut call.scales.x, scales) {
+            (Some(Factor::Matrix(copy)), Some(scales)) if copy.row_stride() != Some(0) => {
+                let (mut shape, groups) = (x.shape.clone(), groups.unwrap_or(1));
+                *shape.last_mut().expect("x has columns") = groups;
+                copy.address = self.allocate(DType::F32, &[call.m, groups], staged)?.address;
+                Some((
+                    Matrix::new("x_scale", &scales.broadcast(&shape).expect("it was checked"))?,
+                    copy.clone(),
+                    groups,
+                ))
+            }
+            _ => None,
+        };
+        let columns = match call.weight {
+            CallWeight::Quantized(stack) if stack.format().is_act_order() => {
+                Some(stack.address() + stack.layout().columns.start)
+            }
+            _ => None,
+        };
+        let routed = call.routed.as_ref().expect("only a routed call is sorted");
+        let (routing, rows, pairs_per_row) = (routed.routing.clone(), routed.sorted.rows, routed.pairs_per_row());
+        let (x, to) = (Matrix::new("x", x)?, Matrix::new("x", &out)?);
+        let permute = PermuteCall { routing, rows, pairs_per_row, k: call.k, x, out: to, columns, scales };
+        // SAFETY: the views vouch for the addresses, and the caller for the rows.
+        unsafe { self.dispatcher.dispatch(permute.problem(), &permute, call.device) }.map(|()| out)
     }
 
     /// # Safety

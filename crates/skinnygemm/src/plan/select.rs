@@ -240,6 +240,7 @@ impl<P: Operation> Selection<P> {
             rejected,
             candidates: self.ranked.iter().map(option).collect(),
             tuning: self.row_note.clone().map(|note| vec![note]).or_else(no_row).unwrap_or_default(),
+            down: None,
             signature: self.signature,
             sources: winner.method.sources(),
             grids: winner.method.grids(),

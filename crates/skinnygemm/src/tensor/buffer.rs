@@ -131,6 +131,16 @@ impl Buffer {
         })
     }
 
+    /// Copies some of them, from `start` on.
+    pub(crate) fn read(&self, start: usize, to: &mut [u8]) -> Result<()> {
+        assert!(start + to.len() <= self.len);
+        match self.device.driver()? {
+            // SAFETY: the buffer has these bytes.
+            Some(driver) => unsafe { driver.download(self.address() + start, to) },
+            None => self.to_host().map(|bytes| to.copy_from_slice(&bytes[start..][..to.len()])),
+        }
+    }
+
     pub(crate) fn address(&self) -> usize {
         match &self.storage {
             Storage::Heap(lines) => lines.as_ptr() as usize,

@@ -137,6 +137,13 @@ impl<'a> View<'a> {
         Ok(view)
     }
 
+    /// What has this index in the first dimension.
+    pub(crate) fn at(&self, index: usize) -> Self {
+        assert!(index < self.shape[0]);
+        let address = self.address.wrapping_add_signed(index as isize * self.strides[0]);
+        Self { address, shape: self.shape[1..].into(), strides: self.strides[1..].into(), ..self.clone() }
+    }
+
     /// Reverses the order of the dimensions, which transposes a matrix.
     #[must_use]
     pub fn transposed(mut self) -> Self {

@@ -29,18 +29,50 @@ pub(super) struct Sorting {
     pub columns: Vec<u32>,
 }
 
-impl Sorting {
-    pub(super) fn new(from: &Outline) -> Result<Self> {
-        let mut order = filled_vec(0u32, from.k)?;
-        order.iter_mut().zip(0..).for_each(|(slot, column)| *slot = column);
-        order.sort_by_key(|&column| from.group_index[column as usize]);
-        let members = || order.chunk_by(|&a, &b| from.group_index[a as usize] == from.group_index[b as usize]);
-        let count = |size: usize| members().map(|columns| columns.len().div_ceil(size)).sum::<usize>();
+/// The groups that kernels see.
+#[derive(Clone, Copy)]
+pub(super) struct Grouping {
+    pub size: usize,
+    pub count: usize,
+}
+
+/// Hands `visit` the columns of each of the weight's own groups.
+fn with_members<T>(from: &Outline, visit: impl FnOnce(&[&[u32]]) -> T) -> Result<T> {
+    let mut order = filled_vec(0u32, from.k)?;
+    order.iter_mut().zip(0..).for_each(|(slot, column)| *slot = column);
+    order.sort_by_key(|&column| from.group_index[column as usize]);
+    Ok(visit(&Vec::from_iter(order.chunk_by(|&a, &b| from.group_index[a as usize] == from.group_index[b as usize]))))
+}
+
+impl Grouping {
+    fn of_members(members: &[&[u32]], size: usize) -> Self {
+        Self { size, count: members.iter().map(|columns| columns.len().div_ceil(size)).sum() }
+    }
+
+    pub(super) fn of_size(from: &Outline, size: usize) -> Result<Self> {
+        with_members(from, |members| Self::of_members(members, size))
+    }
+
+    /// The one that takes the least memory.
+    fn best(from: &Outline, members: &[&[u32]]) -> Self {
         let largest = from.format.group_len(from.k).next_multiple_of(UNIT);
         let sizes =
             std::iter::successors(Some(largest), |&size| (size > UNIT).then(|| (size / 2).next_multiple_of(UNIT)));
-        let size = sizes.min_by_key(|&size| count(size) * (size + GROUP_COST)).expect("there is a size");
-        let (groups, k) = (count(size), count(size) * size);
+        let all = sizes.map(|size| Self::of_members(members, size));
+        all.min_by_key(|it| it.count * (it.size + GROUP_COST)).expect("there is a size")
+    }
+}
+
+impl Sorting {
+    /// A `grouping` must have at least the groups that its size needs.
+    pub(super) fn new(from: &Outline, grouping: Option<Grouping>) -> Result<Self> {
+        with_members(from, |members| {
+            Self::of(from, members, grouping.unwrap_or_else(|| Grouping::best(from, members)))
+        })?
+    }
+
+    fn of(from: &Outline, members: &[&[u32]], Grouping { size, count }: Grouping) -> Result<Self> {
+        let (groups, k) = (count, count * size);
         ensure!(
             k <= MOST_SIZE,
             InvalidArgument,
@@ -48,7 +80,7 @@ impl Sorting {
         );
 
         let mut columns = filled_vec(NO_COLUMN, k)?;
-        for (to, members) in columns.chunks_mut(size).zip(members().flat_map(|columns| columns.chunks(size))) {
+        for (to, members) in columns.chunks_mut(size).zip(members.iter().flat_map(|columns| columns.chunks(size))) {
             to[..members.len()].copy_from_slice(members);
         }
         let format = Format { scaling: Some(Scaling::Group(size)), ..from.format };
@@ -58,8 +90,10 @@ impl Sorting {
     pub(super) fn sort(&self, from: &Codes) -> Result<Codes> {
         let mut to = self.stored.blank(from.n)?;
         for (group, columns) in self.columns.chunks(to.format.group_len(to.k)).enumerate() {
+            // A group of nothing but padding takes any scale that the weight has.
+            let own = from.group_of(if columns[0] == NO_COLUMN { 0 } else { columns[0] as usize });
             for row in 0..from.n {
-                let (i, source) = (row * to.groups + group, row * from.groups + from.group_of(columns[0] as usize));
+                let (i, source) = (row * to.groups + group, row * from.groups + own);
                 (to.scales[i], to.zeros[i]) = (from.scales[source], from.zeros[source]);
                 to.offsets.get_mut(i).into_iter().for_each(|offset| *offset = from.offsets[source]);
             }

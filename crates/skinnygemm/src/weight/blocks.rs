@@ -1,12 +1,11 @@
 //! Packs and unpacks a quantized weight a block of rows at a time, so that it is never unpacked whole.
 
-use std::borrow::Cow;
 use std::ops::Range;
 use std::sync::Mutex;
 
-use super::act_order::{self, Sorting};
+use super::act_order::{self, Grouping, Sorting};
 use super::codes::{Codes, Outline};
-use super::layout::{Layout, STRIP_ROWS};
+use super::layout::STRIP_ROWS;
 use super::magnitudes::Magnitudes;
 use super::{Packing, Placement, Weight, pack};
 use crate::driver::Access;
@@ -37,8 +36,18 @@ pub(crate) fn assemble(
     place: Placement,
     fill: impl Fn(usize, &mut Codes) -> Result<()> + Sync,
 ) -> Result<Weight> {
+    assemble_in(outline, None, place, fill)
+}
+
+/// With a `grouping`, an act-order weight gets that one.
+pub(super) fn assemble_in(
+    outline: &Outline,
+    grouping: Option<Grouping>,
+    place: Placement,
+    fill: impl Fn(usize, &mut Codes) -> Result<()> + Sync,
+) -> Result<Weight> {
     let &Outline { format, n, k, .. } = outline;
-    let sorting = format.act_order.then(|| Sorting::new(outline)).transpose()?;
+    let sorting = format.act_order.then(|| Sorting::new(outline, grouping)).transpose()?;
     let stored = sorting.as_ref().map_or(outline, |sorting| &sorting.stored);
     let plain = Packing::new(format, [n, k], place.style()?);
     let packing = Packing { stored_format: stored.format, stored_k: stored.k, ..plain };
@@ -73,30 +82,31 @@ pub(crate) fn assemble(
 }
 
 /// A quantized weight on the host, ready to give any of its rows.
-pub(super) struct Unpacker<'a> {
+pub(super) struct Unpacker {
     pub outline: Outline,
     stored: Outline,
     /// With act-order, where each column is stored.
     places: Vec<u32>,
-    layout: &'a Layout,
-    bytes: Cow<'a, [u8]>,
+    weight: Weight,
 }
 
-impl<'a> Unpacker<'a> {
-    pub(super) fn new(weight: &'a Weight) -> Result<Self> {
+impl Unpacker {
+    pub(super) fn new(weight: &Weight) -> Result<Self> {
+        let weight = weight.on_host()?;
         let (Packing { format, n, k, stored_format, stored_k, .. }, layout) = (weight.packing(), weight.layout());
         let (bytes, groups) = (weight.0.buffer.to_host()?, layout.groups);
         let places = act_order::places(&bytes[layout.columns.clone()], if format.act_order { k } else { 0 })?;
         let group_index = places.iter().map(|&place| (place as usize / stored_format.group_len(k)) as u32).collect();
         let stored = Outline { format: stored_format, n, k: stored_k, groups, group_index: Vec::new() };
-        Ok(Self { outline: Outline { format, n, k, groups, group_index }, stored, places, layout, bytes })
+        Ok(Self { outline: Outline { format, n, k, groups, group_index }, stored, places, weight: weight.clone() })
     }
 
     /// `rows` is not empty. The result also has the rows before it in its first strip, whose number comes with it.
     pub(super) fn rows(&self, rows: Range<usize>) -> Result<(Codes, usize)> {
         let before = rows.start % STRIP_ROWS;
         let mut codes = self.stored.blank(before + rows.len())?;
-        pack::unpack(self.layout.share(&self.bytes, rows.start - before..rows.end), self.layout, &mut codes);
+        let (layout, bytes) = (self.weight.layout(), self.weight.0.buffer.to_host()?);
+        pack::unpack(layout.share(&bytes, rows.start - before..rows.end), layout, &mut codes);
         if self.outline.format.act_order {
             codes = act_order::unsort(codes, &self.places, &self.outline)?;
         }

@@ -56,7 +56,8 @@ pub(super) fn convert(array: HostView<'_>, from: DType, outline: &Outline, place
 /// A part of the matrix that `weights` make, one below the other.
 pub(super) fn join(weights: &[&Weight], rows: Range<usize>, columns: Range<usize>, place: Placement) -> Result<Weight> {
     let (format, mut parts, mut top): (Format, _, _) = (weights[0].format(), Vec::new(), 0);
-    for weight in weights {
+    let weights = weights.iter().map(|weight| weight.on_host()).collect::<Result<Vec<_>>>()?;
+    for weight in &weights {
         parts.push((top, weight.layout().pitch, weight.0.buffer.to_host()?));
         top += weight.shape()[0];
     }
@@ -69,6 +70,7 @@ pub(super) fn join(weights: &[&Weight], rows: Range<usize>, columns: Range<usize
 }
 
 pub(super) fn values(weight: &Weight) -> Result<Vec<f32>> {
+    let weight = &weight.on_host()?;
     let ([n, k], dtype) = (weight.shape(), weight.format().dense_type().expect("the weight is dense"));
     let (mut values, bytes) = (filled_vec(0.0, n * k)?, weight.0.buffer.to_host()?);
     Pool::get()?.try_each(values.chunks_mut(k.max(1)), |row, values| {

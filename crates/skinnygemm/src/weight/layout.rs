@@ -12,7 +12,7 @@
 //! | scales, zero points, and offsets or real zero points | `[strip][group][16]` |
 //! | the multipliers of those scales and offsets, in f16 | `[strip][super-group][16]` |
 //! | global scales, in f32 | `[row]` |
-//! | for act-order, the column of x that each stored column meets | `[column]` |
+//! | for act-order, the column of x that each stored column meets | `[expert][column]` |
 //!
 //! So that one layout can serve every kernel and format:
 //!
@@ -144,8 +144,8 @@ impl Layout {
         order.tile_words() * 32 / bits / STRIP_ROWS
     }
 
-    /// `format` and `k` are the stored ones.
-    pub(super) fn new(format: Format, n: usize, k: usize, Style { order, has_gaps }: Style) -> Self {
+    /// `format` and `k` are the stored ones. With act-order, there are this many `orders` of the columns.
+    pub(super) fn new(format: Format, n: usize, k: usize, orders: usize, Style { order, has_gaps }: Style) -> Self {
         let (bits, strips, is_dense) = (format.word_bits(), n.div_ceil(STRIP_ROWS), format.scaling.is_none());
         let code_bytes = |columns: usize| columns.div_ceil(Self::tile_columns(order, bits)) * order.tile_words() * 4;
         let high_bytes = |columns: usize| {
@@ -180,17 +180,17 @@ impl Layout {
             super_scales: plane(super_grid),
             super_offsets: plane(format.offset_type.map_or(0, |_| super_grid)),
             globals: plane(usize::from(format.global_scale) * n * size_of::<f32>()),
-            columns: plane(usize::from(format.act_order) * k * size_of::<u32>()),
+            columns: plane(usize::from(format.act_order) * orders * k * size_of::<u32>()),
         }
     }
 
-    /// Where `rows` start, which must be at a strip, and their layout from there. It ends where the whole does.
-    pub(super) fn part(&self, rows: Range<usize>) -> (usize, Self) {
+    /// Where `rows` start, which must be at a strip, and their layout from there. It ends with their `columns`.
+    pub(super) fn part(&self, rows: Range<usize>, columns: Range<usize>) -> (usize, Self) {
         let (strips, ranges) = (rows.len().div_ceil(STRIP_ROWS), self.ranges(rows));
         let start = ranges[0].start;
         let from_start = |range: Range<usize>| range.start - start..range.end - start;
         let [_, high, scales, zeros, offsets, super_scales, super_offsets, globals] = ranges.map(from_start);
-        let columns = from_start(self.columns.clone());
+        let columns = from_start(columns);
         (start, Self { strips, high, scales, zeros, offsets, super_scales, super_offsets, globals, columns, ..*self })
     }
 

@@ -25,6 +25,11 @@ impl Placement {
         Self { home: Device::Cpu, reader: device }
     }
 
+    /// On the host, and packed as for this place.
+    pub(super) fn staged(self) -> Self {
+        Self::staged_for(self.reader)
+    }
+
     pub(super) fn style(self) -> Result<Style> {
         Style::of(self.reader)
     }
@@ -140,7 +145,9 @@ impl Weight {
 
     /// What keeps the memory valid, if that is the caller's.
     pub(crate) fn owner(&self) -> Option<&(dyn Any + Send + Sync)> {
-        self.0.buffer.owner()
+        let owner = self.0.buffer.owner()?;
+        // A part of another weight is kept by that one.
+        owner.downcast_ref::<Self>().map_or(Some(owner), Self::owner)
     }
 
     /// The bytes from its first code to the end of its buffer.

@@ -19,6 +19,7 @@ mod plain;
 mod quantize;
 mod regroup;
 mod saved;
+mod stack;
 
 use std::fmt;
 use std::sync::Arc;
@@ -34,7 +35,7 @@ pub(crate) use magnitudes::Magnitudes;
 pub use memory::Placement;
 pub use packing::Packing;
 pub use plain::{read_codes, read_floats};
-pub(crate) use saved::read_header;
+pub(crate) use saved::{read_experts, read_header};
 
 use self::blocks::Unpacker;
 use self::layout::Order;
@@ -53,7 +54,8 @@ struct Inner {
 
 /// An `[N, K]` weight, packed once for every batch size. The library never changes it, and clones share its memory.
 ///
-/// That memory is the library's, or after [`pack_into`](Self::pack_into) your own.
+/// That memory is the library's, or after [`pack_into`](Self::pack_into) your own. A [stack](Self::stack) has such a
+/// matrix for each expert of a layer.
 #[derive(Clone)]
 pub struct Weight(Arc<Inner>);
 
@@ -78,7 +80,8 @@ impl Weight {
         Self(Arc::new(Inner { packing, layout: packing.buffer_layout(), start: 0, buffer }))
     }
 
-    /// Rounds a float `[N, K]` array to `format`, on the array's device.
+    /// Rounds a float `[N, K]` array to `format`, on the array's device. `[E, N, K]` gives a stack, whose experts are
+    /// each rounded alone.
     ///
     /// Each group's scale is the smallest that covers its range, so no value is clipped. Unless the
     /// format names their type, scales have the array's type if that has 16 bits, and f32 otherwise.
@@ -88,6 +91,12 @@ impl Weight {
     }
 
     pub(crate) fn quantize_for(array: &View<'_>, format: Format, place: Placement) -> Result<Self> {
+        if let &[count, _, _] = array.shape() {
+            let expert = |i, place| {
+                Self::quantize_for(&array.at(i), format, place).map_err(|it| it.during(&format!("expert {i}")))
+            };
+            return Self::build_stack(count, place, expert);
+        }
         let (n, k) = matrix_shape("the array", array)?;
         ensure!(
             array.dtype.is_float(),
@@ -112,6 +121,7 @@ impl Weight {
 
     /// `None` for a dense weight.
     pub(crate) fn unpack(&self) -> Result<Option<Codes>> {
+        ensure!(self.experts().is_none(), InvalidArgument, "{self:?} is a stack; take one of its experts");
         let unpack = |_| match Unpacker::new(self)? {
             empty if self.0.packing.n == 0 => empty.outline.blank(0),
             from => Ok(from.rows(0..self.0.packing.n)?.0),
@@ -137,15 +147,41 @@ impl Weight {
 
     pub(crate) fn copy_to(&self, place: Placement) -> Result<Self> {
         let [n, k] = self.shape();
-        if !self.has_plain_copy(place)? {
-            return self.part(0..n, 0..k, place);
+        if !self.0.packing.has_style(place.style()?) {
+            return self.map_matrices(place, |_, matrix, place| matrix.part(0..n, 0..k, place));
         }
-        let packing = Packing { style: place.style()?, ..self.0.packing };
-        Ok(Self::owning(packing, self.0.buffer.copy_to(place.home, Access::Constant)?))
+        let packing = Packing { style: place.style()?, ..self.0.packing.alone() };
+        let copy = |bytes: &mut [u8]| self.copy_planes(&packing, bytes);
+        Ok(Self::owning(packing, Buffer::build(packing.buffer_bytes(), place.home, Access::Constant, copy)?))
     }
 
-    /// The values as a row-major `[N, K]` matrix, each rounded once to f32.
+    /// Itself if it is packed for `place`, wherever it is, or else a copy there.
+    fn readable_for(&self, place: Placement) -> Result<Self> {
+        if self.0.packing.has_style(place.style()?) { Ok(self.clone()) } else { self.copy_to(place) }
+    }
+
+    /// Writes its rows to the place that `to`, which is laid out alike, has in the bytes of a buffer.
+    fn copy_planes(&self, to: &Packing, bytes: &mut [u8]) -> Result<()> {
+        let planes = |it: &Packing| it.planes().into_iter().chain([it.columns()]).filter(|it| !it.is_empty());
+        planes(&self.0.packing)
+            .zip(planes(to))
+            .try_for_each(|(from, to)| self.0.buffer.read(from.start - self.0.start, &mut bytes[to]))
+    }
+
+    /// Itself where the host can read it, or else a copy of no more than its own bytes, packed as they are.
+    fn on_host(&self) -> Result<Self> {
+        if self.device() == Device::Cpu { Ok(self.clone()) } else { self.copy_to(Placement::staged_for(self.device())) }
+    }
+
+    /// The values as a row-major `[N, K]` matrix, or `[E, N, K]` for a stack, each rounded once to f32.
     pub fn dequantize(&self) -> Result<Vec<f32>> {
+        if let (Some(count), [n, k]) = (self.experts(), self.shape()) {
+            let mut values = filled_vec(0f32, count * n * k)?;
+            for (expert, values) in values.chunks_mut((n * k).max(1)).enumerate() {
+                values.copy_from_slice(&self.expert(expert)?.dequantize()?);
+            }
+            return Ok(values);
+        }
         if self.format().scaling.is_none() {
             return dense::values(self);
         }
@@ -154,7 +190,7 @@ impl Weight {
         Ok(values)
     }
 
-    /// `[N, K]`.
+    /// `[N, K]`. In a stack, each expert has this shape.
     pub fn shape(&self) -> [usize; 2] {
         [self.0.packing.n, self.0.packing.k]
     }
@@ -208,6 +244,7 @@ impl Weight {
 
 impl fmt::Debug for Weight {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        write!(f, "Weight({} {:?} on {})", self.format(), self.shape(), self.device())
+        let shape = Vec::from_iter(self.experts().into_iter().chain(self.shape()));
+        write!(f, "Weight({} {shape:?} on {})", self.format(), self.device())
     }
 }

@@ -9,12 +9,7 @@ use super::{Placement, Weight, dense};
 use crate::error::{Result, ensure, error};
 
 /// Packs rows of `parts`, one below the other, from `first_row` and `first_column` on.
-fn repack(
-    parts: &[Unpacker<'_>],
-    [first_row, first_column]: [usize; 2],
-    to: &Outline,
-    place: Placement,
-) -> Result<Weight> {
+fn repack(parts: &[Unpacker], [first_row, first_column]: [usize; 2], to: &Outline, place: Placement) -> Result<Weight> {
     assemble(to, place, |block_start, codes| {
         let (wanted, mut top) = (first_row + block_start..first_row + block_start + codes.n, 0);
         for part in parts {
@@ -33,6 +28,7 @@ impl Weight {
     /// A copy of `length` rows (`dim` 0) or columns (`dim` 1) from `start` on, with exactly the same values.
     ///
     /// A cut through a group changes the format: to smaller groups if it is at a multiple of 16, or else to act-order.
+    /// In a stack, each expert is cut.
     pub fn narrow(&self, dim: usize, start: usize, length: usize) -> Result<Self> {
         let [n, k] = self.shape();
         let size =
@@ -44,7 +40,8 @@ impl Weight {
             ["rows", "columns"][dim]
         );
         let [rows, columns] = if dim == 0 { [start..start + length, 0..k] } else { [0..n, start..start + length] };
-        self.part(rows, columns, self.device().into()).map_err(|cause| cause.during("narrow"))
+        let cut = |_, matrix: &Self, place| matrix.part(rows.clone(), columns.clone(), place);
+        self.map_matrices(self.device().into(), cut).map_err(|cause| cause.during("narrow"))
     }
 
     pub(super) fn part(&self, rows: Range<usize>, columns: Range<usize>, place: Placement) -> Result<Self> {
@@ -62,7 +59,7 @@ impl Weight {
     /// The rows of `weights`, one after the other, with exactly the same values.
     ///
     /// They must have the same K, element and device. Their scales may differ in every way: the format of the result
-    /// holds them all.
+    /// holds them all. Stacks with as many experts are joined expert by expert.
     pub fn concat<'a>(weights: impl IntoIterator<Item = &'a Weight>) -> Result<Self> {
         Self::join(&weights.into_iter().collect::<Vec<_>>()).map_err(|cause| cause.during("concat"))
     }
@@ -74,6 +71,7 @@ impl Weight {
             let same = [
                 ("K", weight.shape()[1] == first.shape()[1]),
                 ("element", weight.format().element == first.format().element),
+                ("number of experts", weight.experts() == first.experts()),
                 ("device", weight.device() == first.device()),
             ];
             if let Some((what, _)) = same.into_iter().find(|(_, is_same)| !is_same) {
@@ -83,20 +81,24 @@ impl Weight {
                 ));
             }
         }
+        let all = weights.iter().map(|weight| weight.matrices()).collect::<Result<Vec<_>>>()?;
+        let join =
+            |i, _: &Self, place| Self::join_matrices(&Vec::from_iter(all.iter().map(|it: &Vec<_>| &it[i])), place);
+        first.map_matrices(first.device().into(), join)
+    }
+
+    /// There is at least one, and all have the same K and element.
+    pub(crate) fn join_matrices(weights: &[&Self], place: Placement) -> Result<Self> {
+        let first = weights[0];
         if first.format().scaling.is_none() {
             let n = weights.iter().map(|weight| weight.shape()[0]).sum();
-            return dense::join(weights, 0..n, 0..first.shape()[1], first.device().into());
+            return dense::join(weights, 0..n, 0..first.shape()[1], place);
         }
         let parts = weights.iter().map(|weight| Unpacker::new(weight)).collect::<Result<Vec<_>>>()?;
         let tops = parts.iter().filter(|part| part.outline.n > 0).map(|part| part.rows(0..1));
         let tops: Vec<_> =
             tops.map(|top| top.map(|(it, _)| (it.scales, it.zeros, it.offsets))).collect::<Result<_>>()?;
         let outlines: Vec<_> = parts.iter().map(|part| &part.outline).collect();
-        repack(
-            &parts,
-            [0, 0],
-            &Outline::joined(&outlines, tops.iter().all(|top| *top == tops[0]))?,
-            first.device().into(),
-        )
+        repack(&parts, [0, 0], &Outline::joined(&outlines, tops.iter().all(|top| *top == tops[0]))?, place)
     }
 }

@@ -11,6 +11,8 @@ use crate::tensor::{Device, filled_vec};
 
 const MAGIC: &[u8; 8] = b"SKINNYGW";
 const VERSION: u32 = 1;
+const STACK_MAGIC: &[u8; 8] = b"SKINNYGS";
+const STACK_VERSION: u32 = 1;
 
 /// The bytes of each part of a row, in order: codes, zero points, and then those of [`float_types`].
 fn row_parts(&Outline { format, k, groups, .. }: &Outline) -> [usize; 7] {
@@ -89,6 +91,42 @@ pub(crate) fn read_header(mut bytes: &[u8]) -> Result<(Outline, &[u8])> {
     Ok((outline, bytes))
 }
 
+/// The saved weight of each expert, if the bytes are those of a stack.
+pub(crate) fn read_experts(bytes: &[u8]) -> Result<Option<Vec<&[u8]>>> {
+    let Some(mut bytes) = bytes.strip_prefix(STACK_MAGIC) else { return Ok(None) };
+    let (version, count) = (number(&mut bytes)?, number(&mut bytes)? as usize);
+    ensure!(
+        version == STACK_VERSION,
+        InvalidArgument,
+        "the stack was saved in version {version} of its layout, and this release reads version {STACK_VERSION}; upgrade skinnygemm"
+    );
+    let lengths = take(&mut bytes, 8 * count)?.as_chunks().0.iter().map(|&it| u64::from_le_bytes(it));
+    let needs: u128 = lengths.clone().map(u128::from).sum();
+    ensure!(
+        count > 0 && needs == bytes.len() as u128,
+        InvalidArgument,
+        "the saved stack has {} bytes of experts, but its header gives {needs} to {count}; it may be cut short",
+        bytes.len()
+    );
+    lengths.map(|len| take(&mut bytes, len as usize)).collect::<Result<_>>().map(Some)
+}
+
+fn write_experts(experts: &[Weight]) -> Result<Vec<u8>> {
+    let mut bytes = [&STACK_MAGIC[..], &STACK_VERSION.to_le_bytes(), &(experts.len() as u32).to_le_bytes()].concat();
+    let lengths_at = bytes.len();
+    bytes.resize(lengths_at + 8 * experts.len(), 0);
+    for (i, expert) in experts.iter().enumerate() {
+        let own = expert.to_bytes()?;
+        let more = own.len() * (experts.len() - i);
+        bytes
+            .try_reserve_exact(more)
+            .map_err(|_| error!(OutOfMemory, "cannot allocate {more} bytes of host memory"))?;
+        bytes[lengths_at + 8 * i..][..8].copy_from_slice(&(own.len() as u64).to_le_bytes());
+        bytes.extend(own);
+    }
+    Ok(bytes)
+}
+
 /// The header, and room for the rows. Also returns where those start.
 fn with_header(outline: &Outline) -> Result<(Vec<u8>, usize)> {
     let (text, Outline { n, k, groups, .. }) = (outline.format.to_string(), outline);
@@ -103,6 +141,9 @@ fn with_header(outline: &Outline) -> Result<(Vec<u8>, usize)> {
 impl Weight {
     /// The weight in a versioned layout that is the same for every device, and that every later release reads.
     pub fn to_bytes(&self) -> Result<Vec<u8>> {
+        if self.experts().is_some() {
+            return write_experts(&self.matrices()?);
+        }
         if self.format().scaling.is_some() {
             let from = Unpacker::new(self)?;
             let ((mut bytes, start), parts) = (with_header(&from.outline)?, row_parts(&from.outline));
@@ -110,7 +151,8 @@ impl Weight {
             return Ok(bytes);
         }
         let outline = Outline::new(self.format(), self.0.packing.n, self.0.packing.k)?;
-        let ((mut bytes, start), from) = (with_header(&outline)?, self.0.buffer.to_host()?);
+        let ((mut bytes, start), weight) = (with_header(&outline)?, self.on_host()?);
+        let from = weight.0.buffer.to_host()?;
         let rows = bytes[start..].chunks_mut(row_parts(&outline)[0].max(1));
         rows.zip(from.chunks(self.layout().pitch.max(1))).for_each(|(to, from)| to.copy_from_slice(&from[..to.len()]));
         Ok(bytes)
@@ -122,6 +164,13 @@ impl Weight {
     }
 
     pub(crate) fn from_bytes_for(bytes: &[u8], place: Placement) -> Result<Self> {
+        match read_experts(bytes)? {
+            Some(experts) => Self::stack_of_any(experts.len(), place, |i, place| Self::read_matrix(experts[i], place)),
+            None => Self::read_matrix(bytes, place),
+        }
+    }
+
+    fn read_matrix(bytes: &[u8], place: Placement) -> Result<Self> {
         let (outline, rows) = read_header(bytes)?;
         let parts = row_parts(&outline);
         let len: usize = parts.iter().sum();

@@ -103,9 +103,18 @@ SG_DEVICE T& shared(u32 address) {
   return *(T*)(__attribute__((address_space(3))) T*)u64(address);
 }
 
+SG_DEVICE u32 atomic_add_shared(u32 address, u32 value) {
+  return __atomic_fetch_add((__attribute__((address_space(3))) u32*)u64(address), value, __ATOMIC_RELAXED);
+}
+
 template <class T>
 SG_DEVICE T load(const u8* p) {
   return amd::as<T>(*amd::in_global<T>(p));
+}
+
+template <class T>
+SG_DEVICE T load_settled(const u8* p) {
+  return load<T>(p);
 }
 
 template <class T>

@@ -59,14 +59,20 @@ T& shared(u32 address) {
   return *reinterpret_cast<T*>(host::in_shared(address, sizeof(T)));
 }
 
+inline u32 atomic_add_shared(u32 address, u32 value) { return (shared<u32>(address) += value) - value; }
 inline void launch_dependents() {}
 inline void grid_dependency_wait() { host::self().awaited = true; }
 
 template <class T>
-T load(const u8* p) {
-  host::check_operand();
+T load_settled(const u8* p) {
   host::check_aligned(p, sizeof(T));
   return *reinterpret_cast<const T*>(p);
+}
+
+template <class T>
+T load(const u8* p) {
+  host::check_operand();
+  return load_settled<T>(p);
 }
 
 template <class T>

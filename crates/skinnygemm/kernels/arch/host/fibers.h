@@ -39,7 +39,7 @@ struct Store {
   u32 column, row, from;
 };
 
-constexpr u32 kMostCopies = 512, kMostWgmmas = 32, kMostStores = 2, kMostWords = 24;
+constexpr u32 kMostCopies = 512, kMostWgmmas = 32, kMostStores = 16, kMostWords = 24;
 
 // A warp, or on AMD a wave.
 struct Warp {

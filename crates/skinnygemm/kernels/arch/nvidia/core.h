@@ -54,6 +54,9 @@ SG_DEVICE T& shared(u32 address) {
   return *static_cast<T*>(__cvta_shared_to_generic(address));
 }
 
+// Adds to a word, and returns what it held.
+SG_DEVICE u32 atomic_add_shared(u32 address, u32 value) { return atomicAdd(&shared<u32>(address), value); }
+
 // ---- Programmatic dependent launch (PDL)
 
 // Lets the next kernel of the stream start early. It still waits for this one before it touches its operands.
@@ -77,6 +80,14 @@ template <class T>
 SG_DEVICE T load(const u8* p) {
   __builtin_assume(__isGlobal(p));
   return *reinterpret_cast<const T*>(p);
+}
+
+// Reads an operand before `grid_dependency_wait`. That is right only if the previous kernel is one of ours that does not
+// write it, and that lets this one start after its own wait. It goes past L1, which may hold an older value.
+template <class T>
+SG_DEVICE T load_settled(const u8* p) {
+  __builtin_assume(__isGlobal(p));
+  return *reinterpret_cast<const volatile T*>(p);
 }
 
 template <class T>

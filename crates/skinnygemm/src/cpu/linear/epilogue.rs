@@ -41,7 +41,14 @@ fn activate(call: &Call<'_>, values: &mut [f32]) {
         Curve::Gelu => values.for_each(|x| *x = 0.5 * *x * libm::erfcf(-*x * FRAC_1_SQRT_2)),
         // 1 + tanh(u) is 2 / (1 + exp(-2u)), which does not cancel.
         Curve::GeluTanh => values.for_each(|x| *x /= 1.0 + libm::expf(-*x * (*x * *x * 0.071_354_816 + 1.595_769))),
-        Curve::Silu => values.for_each(|x| *x /= 1.0 + libm::expf(-*x)),
+        Curve::Silu => {
+            let [alpha, _, limit] = activation.numbers();
+            values.for_each(|x| {
+                let gate = if *x > limit { limit } else { *x };
+                *x = gate / (1.0 + libm::expf(-gate * alpha));
+            });
+        }
+        Curve::Relu2 => values.for_each(|x| *x = if *x <= 0.0 { 0.0 } else { *x * *x }),
     }
 }
 
@@ -86,7 +93,8 @@ impl Epilogue<'_> {
             };
             for (token, sums) in self.tokens.clone().zip(sums) {
                 let x_scale = factor_at(scales.x.as_ref().filter(|_| scales.x_group.is_none()), token, 0);
-                sums.combine(&weight_scales, |sum, scale| sum * scale * x_scale);
+                let weight = factor_at(scales.router.as_ref(), token, 0);
+                sums.combine(&weight_scales, |sum, scale| sum * scale * x_scale * weight);
                 if let Some(bias) = bias {
                     sums.combine(&read(simd, bias, token, rows.clone()), |sum, addend| sum + addend);
                 }
@@ -103,18 +111,24 @@ impl Epilogue<'_> {
     /// Writes some columns of a gated result, once every row has been finished.
     #[inline(always)]
     pub(super) unsafe fn open_gates<S: Lanes>(&self, simd: S, columns: Range<usize>) {
+        let activation = self.call.activation.expect("the activation is gated");
+        let ([_, beta, limit], is_interleaved) = (activation.numbers(), activation.is_interleaved());
         for token in self.tokens.clone() {
             for first in columns.clone().step_by(BLOCK_ROWS) {
                 let (len, mut halves) = (BLOCK_ROWS.min(columns.end - first), [PerRow::default(); 2]);
                 // SAFETY: the columns are within N / 2.
                 unsafe {
-                    for (half, row) in halves.iter_mut().zip([first, first + self.call.n / 2]) {
+                    for (part, half) in halves.iter_mut().enumerate() {
+                        let row = if is_interleaved { 2 * first + part } else { first + part * self.call.n / 2 };
                         let waiting = self.waiting_at(token, row).expect("the activation is gated");
-                        waiting.copy_to_nonoverlapping(half.0.as_mut_ptr(), len);
+                        match is_interleaved {
+                            true => (0..len).for_each(|i| half.0[i] = *waiting.add(2 * i)),
+                            false => waiting.copy_to_nonoverlapping(half.0.as_mut_ptr(), len),
+                        }
                     }
                     let [gates, rest] = &mut halves;
                     activate(self.call, &mut gates.0[..len]);
-                    gates.combine(rest, |gate, value| gate * value);
+                    gates.combine(rest, |gate, value| gate * (value.clamp(-limit, limit) + beta));
                     self.write(simd, token, first..first + len, gates);
                 }
             }

@@ -72,10 +72,11 @@ impl<L: Launcher> WithHeadroom<L> {
                 }
             }
             scales.x = Some(Factor::Number(factor_at(scales.x.as_ref(), token, 0) * raise));
+            scales.router = Some(Factor::Number(factor_at(scales.router.as_ref(), token, 0)));
             let [bias, residual] = [&call.bias, &call.residual].map(|it| it.as_ref().map(|it| row_of(it, token)));
             let (x, out) = (Matrix::row_major(copy.as_ptr() as usize, x.dtype, 1, 0), row_of(&call.out, token));
             let weight = call.weight.clone();
-            self.0.launch(&Call { m: 1, x, weight, bias, scales, residual, out, ..*call }, queue)
+            self.0.launch(&Call { m: 1, x, weight, bias, scales, residual, out, routed: None, ..*call }, queue)
         }
     }
 }

@@ -6,6 +6,7 @@ mod block;
 mod blocked;
 #[cfg(feature = "broken-kernel")]
 mod broken;
+mod by_expert;
 mod decoders;
 mod epilogue;
 mod generic;
@@ -19,6 +20,7 @@ mod tiles;
 mod tokens;
 
 use blocked::Blocked;
+use by_expert::ByExpert;
 use headroom::WithHeadroom;
 use integer::Integer;
 use streaming::Streaming;
@@ -56,13 +58,14 @@ pub(crate) const LINEAR: Kernels<Problem> = Kernels {
     ],
 };
 
-fn candidate(cost: f64, launcher: impl Launcher + Clone + 'static) -> Vec<Candidate> {
-    super::candidate(cost, Precision::default(), WithHeadroom(launcher))
+fn candidate(cost: f64, launcher: impl Launcher + Clone + Sync + 'static) -> Vec<Candidate> {
+    super::candidate(cost, Precision::default(), ByExpert(WithHeadroom(launcher)))
 }
 
 /// The tokens that a kernel's cost is for. A batch-invariant call must get the same kernel at every M.
 fn ranked_tokens(problem: &Problem) -> usize {
-    if problem.invariant { 1 } else { problem.m.max(1) }
+    let tokens = problem.routed.map_or(problem.m, |it| it.routes.usual_tokens(problem.m).round() as usize);
+    if problem.invariant { 1 } else { tokens.max(1) }
 }
 
 /// The time of an operation on sixteen lanes. Costs count such operations for sixteen weights.

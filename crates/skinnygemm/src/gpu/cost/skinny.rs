@@ -4,20 +4,26 @@ use super::{Costs, Model, dequantizer, more_fields, slowest, widening};
 use crate::gpu::gemm::scheduler::Blocks;
 use crate::gpu::gemm::shared_layout::{LINE_BYTES, Slot};
 use crate::gpu::gemm::skinny::Skinny;
+use crate::gpu::gemm::skinny_sum;
 
 pub(in crate::gpu) fn model(tiling: &Skinny) -> impl Model + use<> {
     let (it, problem) = (&tiling.mainloop, &tiling.mainloop.problem);
     let [warps, split, depth, fragments] = [tiling.warps, tiling.split, tiling.depth, tiling.fragments].map(f64::from);
     let [strips, slices, spans, lines] = [it.strips, it.slices(), it.scaled_spans(), it.x_lines()].map(f64::from);
     let [tokens, slot_bytes, steps] = [tiling.tokens(), Slot::of_warp(it).bytes(), it.steps()].map(f64::from);
+    let tokens = problem.routed.map_or(tokens, |it| it.routes.usual_tokens(problem.m).min(tokens));
     let offsets = f64::from(it.format().is_some_and(|it| it.addend_type().is_some()));
     let imitates = f64::from(it.multiplies_fp8() && (90..120).contains(&it.gpu.capability()));
     let (dequantize, fields, widened) = (dequantizer(it), more_fields(it) + offsets, widening(it, problem.x.dtype));
     let (x_groups, x_bytes) = (f64::from(problem.x_group.is_some()), tokens * lines * f64::from(LINE_BYTES));
 
     let Blocks { mean, busiest, room, at_once, waves } = tiling.blocks();
-    let (block_steps, passes) = ((steps / split).ceil(), tiling.schedule().tiles[1].max(1) as f64);
-    let (warp_steps, weight_bytes) = ((block_steps / warps).ceil(), mean * steps / split * slot_bytes / passes);
+    // A block of a sum over experts takes every item.
+    let (items, chains) = (skinny_sum::items(problem).unwrap_or(1.0), f64::from(tiling.chains));
+    let (block_steps, passes) =
+        (items * (steps / split).ceil(), (tiling.schedule().live_tiles / problem.matrices()).max(1.0));
+    let warp_steps = tiling.rounds() * ((steps / split).ceil() / chains).ceil();
+    let weight_bytes = mean * items * steps / split * slot_bytes / passes;
     let in_flight = warp_steps.clamp(1.0, depth);
     move |Costs { skinny: c, .. }: &Costs| {
         // The instructions of one step of one warp.

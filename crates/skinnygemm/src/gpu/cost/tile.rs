@@ -26,7 +26,8 @@ pub(in crate::gpu) fn model(tile: &Tile) -> impl Model + use<> {
     let Blocks { mean, busiest, room, at_once, waves } = tile.blocks();
     let [steps, chains] = [it.steps().div_ceil(tile.split), tile.schedule().chains].map(f64::from);
     let stage_bytes = f64::from(tile.weight_stage_bytes() + tile.tokens * it.x_lines() * LINE_BYTES);
-    let missing_tokens = (problem.m.next_multiple_of(tile.tokens as usize) - problem.m) as f64;
+    let missing_tokens =
+        problem.routed.map_or((problem.m.next_multiple_of(tile.tokens as usize) - problem.m) as f64, |_| 0.0);
     let weight_bytes = problem.weight_bytes() / f64::from(it.gpu.multiprocessors);
     let sums = busiest * tokens * f64::from(tile.strips()) * STRIP_ROWS as f64;
     move |costs: &Costs| {

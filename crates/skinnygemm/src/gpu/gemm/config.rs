@@ -44,6 +44,10 @@ constants! {
         kFused: bool,
         /// Whether the activation makes one output of two rows.
         kGated: bool,
+        /// Whether those two are neighbours.
+        kInterleaved: bool,
+        /// How the kernel meets the pairs of a call on experts: see [`Form`](crate::ops::Form).
+        kForm: Enumerator,
         /// The type of the result if that is FP8. Otherwise it is f32, and an argument has the real type.
         kByteOut: DType,
     }
@@ -153,6 +157,8 @@ impl ProblemConstants {
             kScaled: problem.scaled,
             kFused: problem.fused,
             kGated: problem.gated,
+            kInterleaved: problem.interleaved,
+            kForm: Enumerator("Form", ["plain", "pairs", "summed", "sorted"][problem.form() as usize]),
             kByteOut: if problem.out.dtype.is_fp8() { problem.out.dtype } else { DType::F32 },
         }
     }

@@ -12,6 +12,7 @@ use crate::jit::Source;
 use crate::ops::{Call, CallWeight, Problem};
 use crate::plan::{Launcher, Method, Queue};
 use crate::tensor::Device;
+use crate::weight::STRIP_ROWS;
 
 /// One legal configuration of a kernel, for one problem.
 pub(crate) trait Tiling {
@@ -37,17 +38,29 @@ pub(crate) struct Launch {
     pub grid: Grid,
     pub args: GemmArgs,
     pub tma: Option<TmaOperands>,
+    /// The tokens of a work tile.
+    pub tokens: u32,
 }
 
 impl Launch {
     /// `source` has the kernel's own constants, and gets those that all kernels have.
     pub(crate) fn new(source: Source, problem: &Problem, schedule: Schedule, memory: Memory) -> Self {
-        let (Schedule { steps, split, .. }, Memory { layout, bytes, warp_pitch, staging_at }) = (schedule, memory);
+        let (Schedule { steps, split, .. }, Memory { layout, bytes, warp_pitch, staging_at, terms_at }) =
+            (schedule, memory);
         let source = source.with(ProblemConstants::of(problem)).with(schedule.constants()).with(Smem(layout));
         let [row_tiles, token_tiles] = schedule.tiles.map(|count| count as u32);
-        let args =
-            GemmArgs { steps, split, row_tiles, token_tiles, warp_pitch, staging_at, linear: Zeroable::zeroed() };
-        Self { source, grid: schedule.grid(bytes), args, tma: None }
+        let args = GemmArgs {
+            steps,
+            split,
+            row_tiles,
+            token_tiles,
+            warp_pitch,
+            staging_at,
+            terms_at,
+            padding: 0,
+            linear: Zeroable::zeroed(),
+        };
+        Self { source, grid: schedule.grid(bytes), args, tma: None, tokens: schedule.tokens }
     }
 }
 
@@ -87,7 +100,9 @@ impl Ready {
         };
         let TmaArgs { codes, high, scales, zeros, offsets, super_scales, super_offsets, .. } = &mut args;
         let (maps, layout) = ([codes, high, scales, zeros, offsets, super_scales, super_offsets], weight.layout());
-        for ((map, plane), region) in maps.into_iter().zip(layout.ranges(0..call.n)).zip(tma.slot.planes()) {
+        for ((map, plane), region) in
+            maps.into_iter().zip(layout.ranges(0..layout.strips * STRIP_ROWS)).zip(tma.slot.planes())
+        {
             let (pitch, rows, box_bytes) = (plane.len() / layout.strips, layout.strips, region.pitches[0]);
             let boxes =
                 Boxes { size: 8, columns: pitch / 8, rows, pitch, box_rows: tma.strips, box_bytes: Some(box_bytes) };
@@ -98,6 +113,10 @@ impl Ready {
 }
 
 impl Launcher for Ready {
+    fn tile_tokens(&self) -> u32 {
+        self.launch.tokens
+    }
+
     unsafe fn launch(&self, call: &Call<'_>, queue: &Queue<'_>) -> Result<()> {
         let (Launch { grid, args, tma, .. }, stream) = (&self.launch, queue.stream);
         let args = GemmArgs { linear: LinearArgs::new(call), ..*args };

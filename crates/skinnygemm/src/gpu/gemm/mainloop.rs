@@ -8,7 +8,7 @@ use super::requirements::{self, borrowed, is_whole_vectors, may_round_weights};
 use super::shared_layout::LINE_BYTES;
 use crate::dtype::DType;
 use crate::jit::Enumerator;
-use crate::ops::{Problem, WeightClass};
+use crate::ops::{Form, Problem, WeightClass};
 use crate::plan::Precision;
 use crate::target::Gpu;
 use crate::weight::Format;
@@ -166,8 +166,10 @@ impl Mainloop {
         }
     }
 
-    /// Only a `Weight` gets `early` stages: a borrowed array may be the output of the kernel that is still running.
+    /// Only a `Weight` gets `early` stages: a borrowed array may be the output of the kernel that is still running. So
+    /// may the ids that say which experts to read, except for the kernel that sums over them.
     pub(crate) fn constants(&self, pipeline: &'static str, [warps, stages, early]: [u32; 3]) -> MainloopConstants {
+        let knows_weight = matches!(self.problem.form(), Form::Plain | Form::Summed);
         MainloopConstants {
             kPipeline: Enumerator("Pipeline", pipeline),
             kWarps: warps,
@@ -175,7 +177,7 @@ impl Mainloop {
             kStep: self.step,
             kSpan: self.span(),
             kStages: stages,
-            kEarlyStages: if borrowed(&self.problem).is_none() { early } else { 0 },
+            kEarlyStages: if borrowed(&self.problem).is_none() && knows_weight { early } else { 0 },
             kHalf: self.half,
             kBytes: self.bytes,
             kScaling: Enumerator("Scaling", ["last", "spans", "rounded"][self.scaling as usize]),

@@ -11,5 +11,6 @@ pub(super) mod scheduler;
 pub(super) mod shared_layout;
 pub(super) mod simt;
 pub(super) mod skinny;
+pub(super) mod skinny_sum;
 pub(super) mod tile;
 pub(super) mod warp_specialized;

@@ -33,7 +33,7 @@ fn memory(tile: &Tile) -> Memory {
     let sums = shared_layout::sums(tile.chunk_tokens, tile.strips());
     let staging_at = if tile.schedule().has_one_tile_each() { 0 } else { scales.end };
     let layout = SharedLayout { X: x, Slots: slots, slot, XScales: scales, Sums: sums, ..Default::default() };
-    Memory { layout, bytes: scales.end.max(staging_at + sums.end), staging_at, warp_pitch: 0 }
+    Memory { layout, bytes: scales.end.max(staging_at + sums.end), staging_at, ..Memory::default() }
 }
 
 /// A little more than a thread needs in order not to spill: each set of accumulators, the operands of a step, and what

@@ -13,7 +13,7 @@ pub(crate) fn require_products(problem: &Problem) -> Result<(), String> {
 
 pub(crate) fn require_gate_of_whole_strips(problem: &Problem) -> Result<(), String> {
     match problem.outputs() {
-        rows if problem.gated && !rows.is_multiple_of(STRIP_ROWS) => {
+        rows if problem.halves() > 1 && !rows.is_multiple_of(STRIP_ROWS) => {
             Err(format!("the gate has {rows} rows, which is not a multiple of {STRIP_ROWS}"))
         }
         _ => Ok(()),

@@ -3,7 +3,7 @@
 use super::config::ScheduleConstants;
 use crate::driver::Grid;
 use crate::jit::Enumerator;
-use crate::ops::Problem;
+use crate::ops::{Form, Problem};
 use crate::target::Gpu;
 use crate::weight::STRIP_ROWS;
 
@@ -26,8 +26,10 @@ pub(crate) struct Schedule {
     /// The strips and the tokens of a work tile.
     pub strips: u32,
     pub tokens: u32,
-    /// The work tiles along N and along M.
+    /// The work tiles along N and along M. Where the routing decides the latter, it is the most that there can be.
     pub tiles: [usize; 2],
+    /// The tiles along M that can be expected to have work.
+    pub live_tiles: f64,
     /// The steps of K, and the blocks of a cluster, which split them.
     pub steps: u32,
     pub split: u32,
@@ -57,8 +59,19 @@ pub(crate) fn all_strips(problem: &Problem) -> usize {
 impl Schedule {
     /// With no split of K.
     pub(crate) fn new(problem: &Problem, strips: u32, tokens: u32, raster: Raster) -> Self {
-        let tiles = [all_strips(problem).div_ceil(strips as usize), problem.m.div_ceil(tokens as usize)];
-        Self { strips, tokens, tiles, steps: 0, split: 1, chains: 1, raster, most_blocks: None }
+        let (m, size) = (problem.m, tokens as usize);
+        let (along_m, live_tiles) = match (problem.form(), problem.routed.map(|it| it.routes)) {
+            (Form::Sorted, Some(routes)) => (routes.most_tiles(m, size), routes.expected_tiles(m, size)),
+            // As `PairFinder` has it.
+            (Form::Pairs, Some(routes)) if m > 1 && problem.pairs() > routes.experts as usize => {
+                (routes.experts as usize + 1, routes.expected_tiles(m, size))
+            }
+            (Form::Pairs, Some(routes)) => (problem.pairs(), routes.expected_tiles(m, size)),
+            (Form::Summed, _) => (1, 1.0),
+            _ => (m.div_ceil(size), m.div_ceil(size) as f64),
+        };
+        let tiles = [all_strips(problem).div_ceil(strips as usize), along_m];
+        Self { strips, tokens, tiles, live_tiles, steps: 0, split: 1, chains: 1, raster, most_blocks: None }
     }
 
     /// The blocks that it takes for each to have one work tile.
@@ -70,7 +83,7 @@ impl Schedule {
         // A cluster must lie in one GPC. Clusters of each size can so cover these many of an H100's 132
         // multiprocessors.
         let covered = [132, 132, 117, 120, 110, 102, 105, 120][self.split as usize - 1];
-        let (count, room) = (self.block_tiles() as f64, f64::from(room));
+        let (count, room) = (self.tiles[0] as f64 * self.live_tiles * f64::from(self.split), f64::from(room));
         let busiest = (count * 132.0 / f64::from(gpu.multiprocessors * covered)).ceil().max(1.0);
         let mean = count / f64::from(gpu.multiprocessors);
         Blocks { mean, busiest, room, at_once: busiest.min(room), waves: (busiest / room).ceil() }

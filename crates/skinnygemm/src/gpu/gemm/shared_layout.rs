@@ -20,7 +20,7 @@ constants! {
     /// A region that a kernel does not use is empty. Each comment starts with the region's indices.
     ///
     /// In the skinny kernel, `X`, `Slots` and `Sums` count from the start of a warp's own memory. A region that says so
-    /// counts from the argument `staging_at`, and all others from the start of the block's memory.
+    /// counts from the argument `staging_at` or `terms_at`, and all others from the start of the block's memory.
     #[derive(Default)]
     pub(crate) struct SharedLayout {
         /// `[stage][token][line]`: the ring of x. For the SIMT kernel, `[0][token][column]` in f32.
@@ -42,6 +42,18 @@ constants! {
         OutBoxes: Region,
         /// `[warpgroup][token]`, from `staging_at`: the scale of each row of x.
         TokenScales: Region,
+        /// The start of the skinny warps' own memories, which lie the argument `warp_pitch` apart.
+        Rings: Region,
+        /// A word with which the threads of a block count pairs or items.
+        Counter: Region,
+        /// `[member]`: a byte for each pair that has the block's expert.
+        Pairs: Region,
+        /// `[expert, weight][pair]`: a word each, as the router chose them.
+        Choices: Region,
+        /// `[item]`: a word for its expert, one for its count of pairs, and a byte for each of those.
+        Items: Region,
+        /// `[pair][chain][row]`, from `terms_at`: f32 sums that wait for the sum over the experts.
+        Terms: Region,
         /// `[share][token][row]`: each lane's share of the sums of the SIMT kernel.
         Partials: Region,
         /// `[part][token][row]`: the whole sums of the SIMT kernel.
@@ -73,6 +85,7 @@ pub(crate) struct Memory {
     pub bytes: u32,
     pub warp_pitch: u32,
     pub staging_at: u32,
+    pub terms_at: u32,
 }
 
 /// Puts a layout into a stub as the struct `Smem`.

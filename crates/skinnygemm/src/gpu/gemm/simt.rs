@@ -32,19 +32,21 @@ pub(crate) struct Simt {
 }
 
 impl Simt {
-    /// On the GPUs where we use no BLAS, it serves at any M what no matrix instruction takes.
+    /// For a stack, and on the GPUs where we use no BLAS, it serves at any M what no matrix instruction takes.
     pub(crate) fn is_the_tile_kernel(problem: &Problem, gpu: Gpu) -> bool {
-        gpu.is_amd() && Mainloop::new(problem, gpu).is_err() && !has_tiny_global_scale(problem)
+        (gpu.is_amd() || problem.routed.is_some())
+            && Mainloop::new(problem, gpu).is_err()
+            && !has_tiny_global_scale(problem)
     }
 
     /// The configuration that fits any GPU and any problem.
     pub(crate) fn generic(problem: &Problem, gpu: Gpu) -> Self {
-        Self { problem: *problem, gpu, tokens: if problem.m == 1 { 1 } else { 4 }, split: WARPS }
+        Self { problem: *problem, gpu, tokens: if problem.busy_tokens() == 1 { 1 } else { 4 }, split: WARPS }
     }
 
     pub(crate) fn all(problem: &Problem, gpu: Gpu) -> Result<Vec<Self>, String> {
         require_contiguous_weight(problem)?;
-        let whole = TOKENS.into_iter().find(|&tokens| tokens as usize >= problem.m).unwrap_or(u32::MAX);
+        let whole = TOKENS.into_iter().find(|&tokens| tokens as usize >= problem.busy_tokens()).unwrap_or(u32::MAX);
         let counts = TOKENS.into_iter().filter(|&tokens| tokens == whole || (16..whole).contains(&tokens));
         let is_wanted = |it: &Self| match problem.invariant {
             true => it.split == FIXED_SPLIT,

@@ -7,18 +7,19 @@ use super::mainloop::{FRAGMENT_TOKENS, Mainloop};
 use super::requirements::weight_has_vectors;
 use super::scheduler::{Blocks, Raster, Schedule, all_strips};
 use super::shared_layout::{self, LINE_BYTES, Memory, SharedLayout, Slot, VECTOR_BYTES};
+use super::skinny_sum;
 use crate::dtype::DType;
 use crate::jit::{Region, Source};
-use crate::ops::{MatrixClass, Problem};
+use crate::ops::{Form, MatrixClass, Problem};
 use crate::plan::Config;
 use crate::target::Gpu;
 use crate::weight::{Element, STRIP_ROWS};
 
 const MOST_FRAGMENTS: usize = 4;
-const STRIPS: [u32; 6] = [1, 2, 3, 4, 6, 8];
+pub(super) const STRIPS: [u32; 6] = [1, 2, 3, 4, 6, 8];
 /// With weights of 8 bits or more, x is a small part of the traffic from this many strips on.
 const MOST_WIDE_STRIPS: u32 = 4;
-const WARPS: [u32; 3] = [4, 8, 16];
+pub(super) const WARPS: [u32; 3] = [4, 8, 16];
 const DEPTHS: RangeInclusive<u32> = 2..=4;
 const SPLITS: [u32; 4] = [1, 2, 4, 8];
 const STEPS: [u32; 2] = [64, 128];
@@ -37,8 +38,9 @@ pub(crate) struct Order {
 pub(crate) struct Skinny {
     /// Every warp of a cluster takes the same strips.
     pub mainloop: Mainloop,
-    /// The warps of a block, which split K.
+    /// The warps of a block, and those of them that split K. Only in a sum over experts are the latter fewer.
     pub warps: u32,
+    pub chains: u32,
     /// The stages of a warp's rings.
     pub depth: u32,
     /// The blocks of a cluster, which split K further.
@@ -53,18 +55,23 @@ impl Skinny {
     /// The useful ones, or those that keep `order`. They have the most fragments that M asks for and that fit.
     pub(crate) fn all(mainloop: Mainloop, order: Option<Order>) -> Vec<Self> {
         let mut orders = Vec::from_iter(order);
-        for (warps, split) in WARPS.into_iter().flat_map(|warps| SPLITS.map(|split| (warps, split))) {
+        let (problem, is_sum) = (&mainloop.problem, mainloop.problem.form() == Form::Summed);
+        let chains = if is_sum { &skinny_sum::CHAINS[..] } else { &WARPS };
+        for (warps, split) in chains.iter().flat_map(|&warps| SPLITS.map(|split| (warps, split))) {
             let all = STEPS.into_iter().flat_map(|step| [true, false].map(|bytes| Order { step, warps, split, bytes }));
             orders.extend(all.filter(|_| order.is_none()));
         }
-        let most = mainloop.problem.m.div_ceil(FRAGMENT_TOKENS as usize).next_power_of_two().min(MOST_FRAGMENTS);
+        let most = problem.busy_tokens().div_ceil(FRAGMENT_TOKENS as usize).next_power_of_two();
+        let most = most.min(if is_sum { 1 } else { MOST_FRAGMENTS });
         let with_fragments = |(fragments, may_spill)| {
             let mut all = Vec::new();
             for strips in STRIPS {
                 for depth in mainloop.useful_stages(DEPTHS) {
-                    let tilings = orders.iter().map(|&Order { step, warps, split, bytes }| {
+                    let tilings = orders.iter().flat_map(|&Order { step, warps: chains, split, bytes }| {
                         let mainloop = Mainloop { strips, step, bytes, ..mainloop };
-                        Self { mainloop, warps, depth, split, fragments, may_spill }
+                        let sizes = WARPS.into_iter().filter(move |&warps| is_sum && warps > chains);
+                        let sizes = sizes.chain((!is_sum || chains >= WARPS[0]).then_some(chains));
+                        sizes.map(move |warps| Self { mainloop, warps, chains, depth, split, fragments, may_spill })
                     });
                     all.extend(
                         tilings.filter(|it| it.is_busy() && (order.is_some() || it.has_good_order()) && it.fits()),
@@ -83,11 +90,11 @@ impl Skinny {
         let problem = Problem { m: FRAGMENT_TOKENS as usize, x, gated: true, ..mainloop.problem };
         let (depth, mainloop) =
             (*mainloop.useful_stages(DEPTHS).start(), Mainloop { problem, strips: 2, step, bytes, ..mainloop });
-        Self { mainloop, warps, depth, split, fragments: 1, may_spill }.fits()
+        Self { mainloop, warps, chains: warps, depth, split, fragments: 1, may_spill }.fits()
     }
 
     pub(crate) fn order(&self) -> Order {
-        Order { step: self.mainloop.step, warps: self.warps, split: self.split, bytes: self.mainloop.bytes }
+        Order { step: self.mainloop.step, warps: self.chains, split: self.split, bytes: self.mainloop.bytes }
     }
 
     fn fits(&self) -> bool {
@@ -95,26 +102,43 @@ impl Skinny {
         (!bytes || self.mainloop.has_byte_instruction())
             && (*step == LINE_BYTES || !self.mainloop.has_rows_of_bytes())
             && strips.is_multiple_of(problem.parts() as u32)
-            && (self.split == 1 || gpu.has_clusters())
+            && (self.split == 1 || (gpu.has_clusters() && self.may_split()))
+            && (problem.form() != Form::Summed || skinny_sum::fits(self))
             && match self.may_spill {
-                true => self.warps == WARPS[0] && *strips == problem.parts() as u32,
+                true => self.warps <= WARPS[0] && *strips == problem.parts() as u32,
                 false => self.registers() <= Gpu::MOST_THREAD_REGISTERS && self.blocks_by_registers() > 0,
             }
             && self.memory().bytes <= gpu.block_shared_bytes(1)
+    }
+
+    /// The blocks of a cluster meet only once, so they must have only one work tile.
+    fn may_split(&self) -> bool {
+        match self.mainloop.problem.form() {
+            Form::Plain | Form::Summed => true,
+            Form::Pairs => self.mainloop.problem.m == 1,
+            Form::Sorted => false,
+        }
+    }
+
+    /// The items that the busiest warp takes, one after the other. Only a sum over experts has several.
+    pub(crate) fn rounds(&self) -> f64 {
+        skinny_sum::items(&self.mainloop.problem)
+            .map_or(1.0, |items| (items * f64::from(self.chains) / f64::from(self.warps)).ceil())
     }
 
     /// Whether none of its rows and stages stays idle.
     fn is_busy(&self) -> bool {
         let Mainloop { problem, strips, .. } = &self.mainloop;
         *strips as usize <= all_strips(problem).max(problem.parts())
-            && (self.depth <= *DEPTHS.start() || self.depth <= self.mainloop.steps().div_ceil(self.warps * self.split))
+            && (self.depth <= *DEPTHS.start()
+                || self.depth <= self.mainloop.steps().div_ceil(self.chains * self.split) * self.rounds() as u32)
             && (*strips <= MOST_WIDE_STRIPS || problem.weight.bits() == 4)
     }
 
     /// Leaves out what another order does better on any card: warps that stay idle, a split of K where the rows alone
     /// give several blocks to each multiprocessor, and steps of the wrong size.
     fn has_good_order(&self) -> bool {
-        let (mainloop, chains) = (&self.mainloop, self.warps * self.split);
+        let (mainloop, chains) = (&self.mainloop, self.chains * self.split);
         let step_suits = match mainloop.problem.weight.bits() {
             _ if mainloop.has_rows_of_bytes() => {
                 mainloop.bytes || mainloop.problem.x.dtype != DType::I8 || !mainloop.has_byte_instruction()
@@ -123,7 +147,7 @@ impl Skinny {
             8 => true,
             _ => mainloop.step == 64,
         };
-        (chains == WARPS[0] || chains <= mainloop.steps())
+        (chains <= WARPS[0] || chains <= mainloop.steps())
             && (self.split == 1 || self.schedule().block_tiles() <= 3 * mainloop.gpu.multiprocessors as usize)
             && step_suits
     }
@@ -133,28 +157,32 @@ impl Skinny {
         let schedule = Schedule::new(problem, *strips, self.fragments * FRAGMENT_TOKENS, Raster::Grid);
         // The halves of a wave64 take as many steps as each other, so the last one may lie past K.
         let steps = self.mainloop.steps().next_multiple_of(gpu.warps_per_wave());
-        Schedule { steps, split: self.split, chains: self.warps, ..schedule }
+        Schedule { steps, split: self.split, chains: self.chains, ..schedule }
     }
 
     /// The tokens of the fullest block.
     pub(crate) fn tokens(&self) -> u32 {
-        (self.mainloop.problem.m as u32).clamp(1, self.fragments * FRAGMENT_TOKENS)
+        // A token may name an expert twice, and sorted rows do not say so.
+        let problem = &self.mainloop.problem;
+        (if problem.form() == Form::Sorted { problem.pairs() } else { problem.m } as u32)
+            .clamp(1, self.fragments * FRAGMENT_TOKENS)
     }
 
     /// A warp has its ring of weights and then that of x, whose tokens come first so that it is only as large as M
     /// needs. At the end its sums take the place of both. A cluster's mbarrier and inbox lie behind all the warps.
-    fn memory(&self) -> Memory {
+    pub(super) fn memory(&self) -> Memory {
         let (mainloop, slot, tokens) = (&self.mainloop, Slot::of_warp(&self.mainloop), self.tokens());
         let slots = Region::new(0, [self.depth], slot.bytes());
         let x = Region::new(slots.end, [tokens, self.depth, mainloop.x_lines()], LINE_BYTES).swapping(0, 1);
         let sums = shared_layout::sums(tokens, mainloop.strips);
         let (warp_pitch, parts) = (x.end.max(sums.end).next_multiple_of(LINE_BYTES), mainloop.problem.parts() as u32);
-        let runs = tokens * mainloop.strips * STRIP_ROWS as u32 / 4 / parts;
+        let results = if mainloop.problem.form() == Form::Summed { mainloop.problem.m as u32 } else { tokens };
+        let runs = results * mainloop.strips * STRIP_ROWS as u32 / 4 / parts;
         let inbox = Region::new(VECTOR_BYTES, [runs.div_ceil(self.split), parts, self.split], VECTOR_BYTES);
-        let (mut layout, staging_at) =
-            (SharedLayout { X: x, Slots: slots, slot, ..Default::default() }, self.warps * warp_pitch);
-        (layout.Sums, layout.Inbox) = (sums, inbox);
-        Memory { layout, bytes: staging_at + if self.split > 1 { inbox.end } else { 0 }, warp_pitch, staging_at }
+        let layout = SharedLayout { X: x, Slots: slots, slot, Sums: sums, Inbox: inbox, ..skinny_sum::lists(self) };
+        let staging_at = layout.Rings.start + self.warps * warp_pitch;
+        let terms_at = staging_at + if self.split > 1 { inbox.end } else { 0 };
+        Memory { bytes: terms_at + layout.Terms.end, layout, warp_pitch, staging_at, terms_at }
     }
 
     /// A little more than a thread needs in order not to spill: accumulators and addresses for each strip, a step of x,
@@ -178,6 +206,11 @@ impl Skinny {
         let extra = extra + per_span * it.spans() + if x_groups { 4 * fragments + 16 } else { 0 };
         let gathers = if it.x_has_vectors() && weight_has_vectors(&it.problem) { 0 } else { 48 };
         let blackwell = if it.gpu.capability() >= 100 { 16 } else { 0 };
+        let routing = match it.problem.form() {
+            Form::Plain | Form::Sorted => 0,
+            Form::Pairs => 8,
+            Form::Summed => 16,
+        };
         // On AMD, x and a strip are spread out over more registers, and each element that is gathered has a mask.
         // Offsets, and zero points for every 16 columns, take more there too.
         let spread = (it.gpu.spread() - 1) * (fragments + 1) * 2 * it.slices();
@@ -186,7 +219,7 @@ impl Skinny {
         let addends = offsets || (it.span() == 16 && it.format().is_some_and(|format| format.is_asymmetric()));
         let amd =
             if it.gpu.is_amd() { spread + masks + 8 * fragments + 12 * it.strips * u32::from(addends) } else { 0 };
-        (it.strips * per_strip + fragments * (it.step / 8 + 8) + 12 + extra + gathers + blackwell + amd)
+        (it.strips * per_strip + fragments * (it.step / 8 + 8) + 12 + extra + gathers + blackwell + amd + routing)
             .max(64)
             .next_multiple_of(8)
     }
@@ -208,7 +241,14 @@ impl Skinny {
     pub(crate) fn config(&self) -> Config {
         let Self { mainloop: it @ Mainloop { strips, step, bytes, .. }, warps, depth, split, .. } = *self;
         let sizes = [("strips", strips), ("warps", warps), ("depth", depth), ("split", split), ("step", step)];
-        Config(sizes.into_iter().chain(it.has_byte_instruction().then_some(("bytes", bytes.into()))).collect())
+        let chains = (it.problem.form() == Form::Summed).then_some(("chains", self.chains));
+        Config(
+            sizes
+                .into_iter()
+                .chain(chains)
+                .chain(it.has_byte_instruction().then_some(("bytes", bytes.into())))
+                .collect(),
+        )
     }
 }
 
@@ -217,13 +257,18 @@ impl Tiling for Skinny {
         let (mainloop, mut memory, Blocks { busiest, room, .. }) = (&self.mainloop, self.memory(), self.blocks());
         // The rings of x are left out, so that the kernel does not depend on M.
         let most_blocks = self.blocks_that_fit(self.warps * memory.layout.Slots.end);
-        let source = Source::new("gemm/skinny.h", "skinny", "GemmArgs", self.warps).blocks_per_sm(most_blocks);
+        // A sum over experts has only a little x to wait for, so it fills its whole ring early.
+        let (header, name, early) = match mainloop.problem.form() {
+            Form::Summed => ("gemm/skinny_sum.h", "skinny_sum", self.depth),
+            _ => ("gemm/skinny.h", "skinny", 1),
+        };
+        let source = Source::new(header, name, "GemmArgs", self.warps).blocks_per_sm(most_blocks);
         // Where there is room, the next kernel's blocks may start beside this one's.
         let wanted = if room >= 2.0 * busiest { 2.0 * busiest } else { busiest };
         if wanted < room {
             memory.bytes = mainloop.gpu.crowding_out(memory.bytes, wanted as u32);
         }
-        let source = source.with(mainloop.constants("skinny", [self.warps, self.depth, 1]));
+        let source = source.with(mainloop.constants("skinny", [self.warps, self.depth, early]));
         Launch::new(source, &mainloop.problem, self.schedule(), memory)
     }
 }

@@ -7,6 +7,7 @@ use super::scheduler::{Blocks, MOST_SPLIT, Raster, Schedule, all_strips};
 use super::shared_layout::{Memory, Slot};
 use super::skinny::Order;
 use crate::jit::Source;
+use crate::ops::Problem;
 use crate::plan::Config;
 use crate::weight::Element;
 
@@ -50,13 +51,17 @@ pub(crate) struct Specialized {
 
 /// The smallest tile that holds M, and those that cut it into several without much waste. As `mma.sync` takes at least
 /// 16 tokens, that size is there for a smaller M too.
-fn token_counts(m: usize) -> impl Iterator<Item = u32> {
+fn token_counts(problem: &Problem) -> impl Iterator<Item = u32> {
+    // Experts have more tokens or fewer, so no size is sure to cut those well.
+    let (m, is_routed) = (problem.busy_tokens(), problem.routed.is_some());
     let whole = TOKENS.into_iter().find(|&tokens| tokens as usize >= m).unwrap_or(u32::MAX);
     let cuts_well = move |tokens: u32| {
         tokens >= 32 && tokens as usize >= m.min(1024) / 16 && m.next_multiple_of(tokens as usize) <= m + m / 3
     };
     let is_wanted = move |&tokens: &u32| {
-        [whole, whole.max(16)].contains(&tokens) || (tokens < whole && (tokens == 64 || cuts_well(tokens)))
+        [whole, whole.max(16)].contains(&tokens)
+            || (tokens < whole
+                && (tokens == 64 || cuts_well(tokens) || (is_routed && 4 * tokens as usize >= m.min(256))))
     };
     TOKENS.into_iter().filter(is_wanted)
 }
@@ -73,7 +78,7 @@ impl Tile {
             return Err(format!("with x in {x} it cannot keep the order of a batch-invariant call"));
         }
         let scalings = mainloop.tile_scalings()?;
-        for tokens in token_counts(mainloop.problem.m) {
+        for tokens in token_counts(&mainloop.problem) {
             for (&scaling, strips) in scalings.iter().flat_map(|scaling| STRIPS.map(|strips| (scaling, strips))) {
                 for (warps, blocks_per_sm) in WARPS.into_iter().flat_map(|warps| BLOCKS_PER_SM.map(|it| (warps, it))) {
                     let mainloop = Mainloop { scaling, strips, ..mainloop };
@@ -107,6 +112,7 @@ impl Tile {
         let (Mainloop { problem, gpu, .. }, blocks) = (&self.mainloop, self.blocks());
         (self.strips() == 4 || (self.strips() as usize) < all_strips(problem) + 4)
             && (self.split == 1 || self.order.is_some() || (gpu.has_clusters() && blocks.busiest <= blocks.room))
+            && (self.split == 1 || problem.routed.is_none())
             && self.schedule().block_tiles() <= i32::MAX as usize
     }
 

@@ -6,7 +6,8 @@ use super::shared_layout::{self, LINE_BYTES, MBARRIER_BYTES, Memory, SharedLayou
 use super::tile::{Specialized, Tile};
 use crate::driver::Boxes;
 use crate::jit::Region;
-use crate::ops::{MatrixClass, WeightClass};
+use crate::limits::MOST_SIZE;
+use crate::ops::{GPU_ROW_UNIT, MatrixClass, Problem, Routed, WeightClass};
 use crate::target::Gpu;
 use crate::weight::STRIP_ROWS;
 
@@ -98,41 +99,55 @@ fn lines_of(matrix: &MatrixClass, [rows, columns]: [usize; 2], box_rows: u32) ->
     fits.then_some(Boxes { size, columns, rows, pitch, box_rows, box_bytes: None })
 }
 
+/// The rows of a dense weight. Those of a stack must lie a whole number of rows apart, and count with their gaps.
+fn stacked_rows(problem: &Problem, matrix: &MatrixClass) -> Option<usize> {
+    let Some(Routed { routes, weight_stride, .. }) = problem.routed else { return Some(problem.n) };
+    let (apart, pitch) = (usize::try_from(weight_stride).ok()?, usize::try_from(matrix.row_stride?).ok()?);
+    let rows = apart.checked_div(pitch)?.checked_mul(routes.experts as usize - 1)? + problem.n;
+    (apart.is_multiple_of(pitch) && rows <= MOST_SIZE).then_some(rows)
+}
+
 /// `None` unless TMA can bring both operands. Each part of a gated weight has boxes of its own.
 fn tma_operands(tile: &Tile) -> Option<TmaOperands> {
     let (it, problem) = (&tile.mainloop, &tile.mainloop.problem);
-    let (strips, is_line) = (tile.strips() / problem.parts() as u32, |size| it.step * size as u32 == LINE_BYTES);
+    let (strips, is_line) = (tile.strips() / problem.halves() as u32, |size| it.step * size as u32 == LINE_BYTES);
     let dense = match problem.weight {
         WeightClass::Dense { matrix, .. } => {
-            let boxes = lines_of(&matrix, [problem.n, problem.k], strips * STRIP_ROWS as u32);
+            let boxes = lines_of(&matrix, [stacked_rows(problem, &matrix)?, problem.k], strips * STRIP_ROWS as u32);
             Some(boxes.filter(|boxes| is_line(boxes.size))?)
         }
         WeightClass::Quantized { .. } => None,
     };
+    let (is_sorted, outputs) = (problem.routed.is_some(), problem.outputs());
+    // Sorted rows have no residual, and a gate needs both of its strips in one warp.
+    let stays_in_registers =
+        !problem.fused || (is_sorted && !problem.interleaved && it.strips.is_multiple_of(problem.parts() as u32));
+    let is_plain = tile.split == 1 && stays_in_registers && problem.bias.is_none_or(|bias| bias.row_stride == Some(0));
     // `stmatrix` takes two fragments of 16-bit results.
-    let is_plain = tile.split == 1 && !problem.fused && problem.bias.is_none_or(|bias| bias.row_stride == Some(0));
-    let has_shape = tile.tokens.is_multiple_of(16) && problem.out.dtype.size() == 2 && problem.n.is_multiple_of(8);
-    let out = lines_of(&problem.out, [problem.m, problem.n], tile.chunk_tokens).filter(|_| is_plain && has_shape);
-    let x = lines_of(&problem.x, [problem.m, problem.k], tile.tokens)?;
+    let has_shape = tile.tokens.is_multiple_of(16) && problem.out.dtype.size() == 2 && outputs.is_multiple_of(8);
+    let box_rows = if is_sorted { GPU_ROW_UNIT as u32 } else { tile.chunk_tokens };
+    let out = lines_of(&problem.out, [problem.rows(), outputs], box_rows).filter(|_| is_plain && has_shape);
+    let x = lines_of(&problem.x, [problem.rows(), problem.k], tile.tokens)?;
     Some(TmaOperands { x, out, dense, slot: Slot::of_boxes(it, strips), strips })
 }
 
 /// A block with one work tile stages its results in the place of its stages.
 fn memory(tile: &Tile) -> Memory {
-    let (Tile { mainloop: it, warps, tokens, stages, .. }, parts) = (tile, tile.mainloop.problem.parts() as u32);
+    let (Tile { mainloop: it, warps, tokens, stages, .. }, parts) = (tile, tile.mainloop.problem.halves() as u32);
     let mut l = SharedLayout { slot: Slot::of_boxes(it, tile.strips() / parts), ..Default::default() };
     l.X = Region::new(0, [*stages, it.x_lines(), *tokens], LINE_BYTES).swapping(1, 2);
     l.Slots = Region::new(l.X.end, [*stages, parts], l.slot.bytes());
     l.kStageBytes = l.X.pitches[0] + parts * l.slot.planes().iter().map(|plane| plane.end - plane.start).sum::<u32>();
     l.XScales = shared_layout::x_scales(l.Slots.end, it, *warps, *tokens);
-    l.OutBoxes = Region::new(0, [warps / 4, it.strips, tile.chunk_tokens], LINE_BYTES);
+    l.OutBoxes =
+        Region::new(0, [warps / 4, it.strips.div_ceil(it.problem.parts() as u32), tile.chunk_tokens], LINE_BYTES);
     l.TokenScales = Region::new(l.OutBoxes.end, [warps / 4, *tokens], 4);
     l.Sums = shared_layout::sums(tile.chunk_tokens, tile.strips());
     let staged = if tile.specialized.is_some_and(|own| own.stores_by_tma) { l.TokenScales.end } else { l.Sums.end };
     l.Barriers = Region::new(l.XScales.end.max(staged), [*stages, 2], MBARRIER_BYTES);
     let behind = l.Barriers.end.next_multiple_of(SWIZZLE_ALIGNMENT);
     let staging_at = if tile.schedule().has_one_tile_each() { 0 } else { behind };
-    Memory { bytes: l.Barriers.end.max(staging_at + staged), layout: l, staging_at, warp_pitch: 0 }
+    Memory { bytes: l.Barriers.end.max(staging_at + staged), layout: l, staging_at, ..Memory::default() }
 }
 
 impl Tiling for WarpSpecialized {

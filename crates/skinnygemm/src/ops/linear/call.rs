@@ -4,6 +4,7 @@ use super::activation::Activation;
 use super::matrix::Matrix;
 use super::problem::{Problem, WeightClass};
 use super::prologue::Prologue;
+use super::routed::RoutedCall;
 use super::scales::Scales;
 use crate::tensor::Device;
 use crate::weight::Weight;
@@ -17,6 +18,7 @@ pub(crate) enum CallWeight<'a> {
 /// The operands are on one device, their shapes agree, and `out` overlaps nothing but a residual that it is.
 pub(crate) struct Call<'a> {
     pub device: Device,
+    /// The rows of x.
     pub m: usize,
     pub n: usize,
     pub k: usize,
@@ -31,6 +33,8 @@ pub(crate) struct Call<'a> {
     /// queued.
     pub prologue: Prologue,
     pub out: Matrix,
+    /// For a stack. The weight and the bias are then those of its first expert.
+    pub routed: Option<Box<RoutedCall>>,
 }
 
 impl Call<'_> {
@@ -40,14 +44,17 @@ impl Call<'_> {
 
     pub(crate) fn problem(&self) -> Problem {
         let weight = match &self.weight {
-            CallWeight::Dense { matrix, owned } => WeightClass::Dense { matrix: matrix.class(), owned: *owned },
+            CallWeight::Dense { matrix, owned } => {
+                let apart = self.routed.as_ref().map_or(0, |routed| routed.class.weight_stride);
+                WeightClass::Dense { matrix: matrix.class().repeated(apart), owned: *owned }
+            }
             CallWeight::Quantized(weight) => {
                 WeightClass::Quantized { format: weight.stored_format(), magnitudes: weight.magnitudes() }
             }
         };
         let Self { m, n, k, .. } = *self;
         Problem {
-            m,
+            m: self.routed.as_ref().map_or(m, |routed| routed.routing.tokens),
             n,
             k,
             x: self.x.class(),
@@ -56,8 +63,13 @@ impl Call<'_> {
             scaled: self.scales.any(),
             scaled_per_tensor: self.scales.are_per_tensor(),
             x_group: self.scales.x_group,
-            fused: self.activation.is_some() || self.residual.is_some(),
+            // So that one kernel serves a sum over experts, with or without a residual.
+            fused: self.activation.is_some()
+                || self.residual.is_some()
+                || self.routed.as_ref().is_some_and(|it| it.class.routes.summed && !it.class.is_sorted),
             gated: self.is_gated(),
+            interleaved: self.activation.is_some_and(Activation::is_interleaved),
+            routed: self.routed.as_ref().map(|routed| routed.class),
             invariant: self.invariant,
             prologue: self.prologue,
             out: self.out.class(),

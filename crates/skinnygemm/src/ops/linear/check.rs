@@ -5,44 +5,18 @@ use super::call::{Call, CallWeight};
 use super::matrix::Matrix;
 use super::prologue::Prologue;
 use super::scales::{self, Factor, Scales};
+use super::weight_ref::{Source, WeightRef};
 use crate::dtype::DType::{self, *};
 use crate::error::{Result, ensure, error};
 use crate::limits::MOST_SIZE;
 use crate::ops::common::{Output, Scale, check_device, check_place, check_type};
-use crate::tensor::{Dims, Tensor, View};
-use crate::weight::{Format, Scaling, Weight};
+use crate::ops::pieces::{Batch, narrow};
+use crate::tensor::{Device, Dims, View};
+use crate::weight::{Format, Scaling};
 
 /// The types of x and of a borrowed weight.
 pub(crate) const INPUTS: [DType; 8] = [F32, F16, BF16, E4M3FN, E4M3FNUZ, E5M2, E5M2FNUZ, I8];
 pub(crate) const OUTPUTS: [DType; 7] = [F32, F16, BF16, E4M3FN, E4M3FNUZ, E5M2, E5M2FNUZ];
-
-/// The weight of a call: a [`Weight`], or a dense `[N, K]` tensor that is read in place.
-#[derive(Clone, Debug)]
-pub struct WeightRef<'a>(Source<'a>);
-
-#[derive(Clone, Debug)]
-enum Source<'a> {
-    Borrowed(View<'a>),
-    Owned(&'a Weight),
-}
-
-impl<'a> From<&'a Weight> for WeightRef<'a> {
-    fn from(weight: &'a Weight) -> Self {
-        Self(Source::Owned(weight))
-    }
-}
-
-impl<'a> From<View<'a>> for WeightRef<'a> {
-    fn from(view: View<'a>) -> Self {
-        Self(Source::Borrowed(view))
-    }
-}
-
-impl<'a> From<&'a Tensor> for WeightRef<'a> {
-    fn from(tensor: &'a Tensor) -> Self {
-        tensor.view().into()
-    }
-}
 
 /// A caller's operands, unchecked.
 #[derive(Clone, Debug)]
@@ -59,6 +33,38 @@ pub(crate) struct Operands<'a> {
     pub activation: Option<Activation>,
     pub residual: Option<View<'a>>,
     pub batch_invariant: bool,
+    /// Whether the weight may be a stack, for whose first expert the call is then checked.
+    pub takes_stack: bool,
+}
+
+/// Whether a residual is the result itself. Each element is then read just before it is written, by the same thread.
+pub(crate) fn is_same_view(it: &View<'_>, out: &View<'_>) -> bool {
+    let moving = |view: &View<'_>| view.axes().filter(|axis| axis.0 > 1).collect::<Dims<_>>();
+    (it.address, it.dtype, &it.shape) == (out.address, out.dtype, &out.shape) && moving(it) == moving(out)
+}
+
+/// A bias or a residual.
+pub(crate) fn check_addend(name: &str, view: &View<'_>, shape: &Dims<usize>, home: Device) -> Result<Matrix> {
+    let (n, wide) = (shape[shape.len() - 1], view.broadcast(shape).filter(|_| view.shape.len() <= shape.len()));
+    let wide = wide.ok_or_else(|| {
+        error!(InvalidArgument, "{name} has shape {:?}; it must be [{n}] or broadcast to {shape:?}", view.shape)
+    })?;
+    check_type(name, view.dtype, DType::COMPUTE)?;
+    check_place(name, &wide, home)?;
+    Matrix::new(name, &wide)
+}
+
+impl<'a> Batch for Operands<'a> {
+    fn leading(&self) -> &[usize] {
+        &self.x.shape[..self.x.shape.len() - 1]
+    }
+
+    fn cut(&self, behind: usize, start: usize, len: usize) -> Self {
+        let cut = |view: &View<'a>| narrow(view, behind, start, len);
+        let x_scale = self.x_scale.as_ref().map(|scale| scale.view().map_or(scale.clone(), |it| Scale::from(cut(it))));
+        let (bias, residual) = (self.bias.as_ref().map(cut), self.residual.as_ref().map(cut));
+        Self { x: cut(&self.x), bias, residual, x_scale, ..self.clone() }
+    }
 }
 
 impl<'a> Operands<'a> {
@@ -77,6 +83,7 @@ impl<'a> Operands<'a> {
             activation: None,
             residual: None,
             batch_invariant: false,
+            takes_stack: false,
         }
     }
 
@@ -91,7 +98,13 @@ impl<'a> Operands<'a> {
         let (&x_k, leading) =
             x.split_last().ok_or_else(|| error!(InvalidArgument, "x has no dimensions; its shape must be [..., K]"))?;
         let [n, k] = match &self.weight.0 {
-            Source::Owned(weight) => weight.shape(),
+            Source::Owned(weight) if weight.experts().is_none() || self.takes_stack => weight.shape(),
+            Source::Owned(stack) => {
+                return Err(error!(
+                    InvalidArgument,
+                    "{stack:?} is a stack; take one expert, or use experts or grouped_linear"
+                ));
+            }
             Source::Borrowed(view) => view.shape().try_into().map_err(|_| {
                 error!(InvalidArgument, "weight must have two dimensions, [N, K], but its shape is {:?}", view.shape())
             })?,
@@ -118,6 +131,7 @@ impl<'a> Operands<'a> {
         let natural = if self.x.dtype.size() == 1 { BF16 } else { self.x.dtype };
         let dtype = Output::asked_type(self.out_dtype, out)?.unwrap_or(natural);
         check_type(if out.is_some() { "out" } else { "out_dtype" }, dtype, OUTPUTS)?;
+        self.activation.map_or(Ok(()), Activation::check)?;
         let Some(gated) = self.activation.filter(|it| it.is_gated()) else {
             return Ok(Output { shape: self.shape_with(n), dtype });
         };
@@ -137,19 +151,11 @@ impl<'a> Operands<'a> {
     }
 
     fn check_out(&self, out: &View<'_>, output: &Output) -> Result<Matrix> {
-        let weight = match &self.weight.0 {
-            Source::Borrowed(view) => view.clone(),
-            Source::Owned(weight) => weight.memory(),
-        };
+        let weight = self.weight.memory();
         let [x_scale, weight_scale, out_scale] =
             [&self.x_scale, &self.weight_scale, &self.out_scale].map(|scale| scale.as_ref().and_then(Scale::view));
-        // Each element is read just before it is written, by the same thread.
-        let is_out = |it: &View<'_>| {
-            let moving = |view: &View<'_>| view.axes().filter(|axis| axis.0 > 1).collect::<Dims<_>>();
-            (it.address, it.dtype, &it.shape) == (out.address, out.dtype, &out.shape) && moving(it) == moving(out)
-        };
         let inputs = [
-            ("residual without being the same view", self.residual.as_ref().filter(|it| !is_out(it))),
+            ("residual without being the same view", self.residual.as_ref().filter(|it| !is_same_view(it, out))),
             ("x", Some(&self.x)),
             ("weight", Some(&weight)),
             ("bias", self.bias.as_ref()),
@@ -159,16 +165,6 @@ impl<'a> Operands<'a> {
         ];
         output.check(out, self.x.device, &inputs)?;
         Matrix::new("out", out)
-    }
-
-    /// A bias or a residual.
-    fn check_addend(&self, name: &str, view: &View<'_>, shape: &Dims<usize>) -> Result<Matrix> {
-        let (n, wide) = (shape[shape.len() - 1], view.broadcast(shape).filter(|_| view.shape.len() <= shape.len()));
-        let wide = wide.ok_or_else(|| {
-            error!(InvalidArgument, "{name} has shape {:?}; it must be [{n}] or broadcast to {shape:?}", view.shape)
-        })?;
-        check_type(name, view.dtype, DType::COMPUTE)?;
-        self.matrix(name, &wide)
     }
 
     fn check_quantize_x(&self, format: Format) -> Result<()> {
@@ -194,8 +190,7 @@ impl<'a> Operands<'a> {
     }
 
     fn check_scales(&self, n: usize) -> Result<Scales> {
-        let (home, owned) =
-            (self.x.device, if let Source::Owned(weight) = self.weight.0 { Some(weight) } else { None });
+        let (home, owned) = (self.x.device, self.weight.owned());
         let mut result = Scales::default();
         self.quantize_x.map_or(Ok(()), |format| self.check_quantize_x(format))?;
         ensure!(
@@ -216,8 +211,9 @@ impl<'a> Operands<'a> {
             result.weight = Some(scales::weight_scale(scale, n, home)?);
         }
         if let Some(weight) = owned.filter(|weight| weight.format().has_global_scale()) {
-            let address = weight.address() + weight.layout().globals.start;
-            result.weight = Some(Factor::Matrix(Matrix::row_major(address, F32, 1, 0)));
+            let (address, pitch) =
+                (weight.address() + weight.layout().globals.start, weight.packing().expert_rows() * 4);
+            result.weight = Some(Factor::Matrix(Matrix::row_major(address, F32, weight.experts().unwrap_or(1), pitch)));
         }
         result.out = self.out_scale.as_ref().map(|scale| scales::out_scale(scale, home)).transpose()?;
         Ok(result)
@@ -254,8 +250,13 @@ impl<'a> Operands<'a> {
                 }
             }
         };
-        let bias = self.bias.as_ref().map(|bias| self.check_addend("bias", bias, &self.shape_with(n))).transpose()?;
-        let residual = self.residual.as_ref().map(|it| self.check_addend("residual", it, &output.shape)).transpose()?;
+        let bias = self
+            .bias
+            .as_ref()
+            .map(|bias| check_addend("bias", bias, &self.shape_with(n), self.x.device))
+            .transpose()?;
+        let residual =
+            self.residual.as_ref().map(|it| check_addend("residual", it, &output.shape, self.x.device)).transpose()?;
         let (x, scales) = (self.matrix("x", &self.x)?, self.check_scales(n)?);
         let out = match out {
             Some(out) => self.check_out(out, &output)?,
@@ -263,6 +264,21 @@ impl<'a> Operands<'a> {
         };
         let (device, activation, invariant) = (self.x.device, self.activation, self.batch_invariant);
         let prologue = Prologue::NONE;
-        Ok(Call { device, m, n, k, x, weight, bias, scales, activation, residual, invariant, prologue, out })
+        Ok(Call {
+            device,
+            m,
+            n,
+            k,
+            x,
+            weight,
+            bias,
+            scales,
+            activation,
+            residual,
+            invariant,
+            prologue,
+            out,
+            routed: None,
+        })
     }
 }

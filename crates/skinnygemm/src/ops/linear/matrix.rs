@@ -96,6 +96,13 @@ impl MatrixClass {
     /// No kernel gains from more.
     pub(crate) const FULL_ALIGNMENT: usize = 16;
 
+    /// What also holds for the same matrix any multiple of `stride` further on.
+    pub(crate) fn repeated(self, stride: isize) -> Self {
+        let [alignment, row_alignment] =
+            [self.alignment, self.row_alignment].map(|it| 1 << (it | stride as usize).trailing_zeros());
+        Self { alignment, row_alignment, ..self }
+    }
+
     pub(crate) fn has_contiguous_rows(&self) -> bool {
         self.column_stride == self.dtype.size() as isize
     }

@@ -11,7 +11,7 @@ impl Operation for Problem {
     type Call<'a> = Call<'a>;
 
     fn is_empty(&self) -> bool {
-        self.m == 0 || self.n == 0
+        self.pairs() == 0 || self.n == 0
     }
 
     fn uses(&self, dtype: DType) -> bool {

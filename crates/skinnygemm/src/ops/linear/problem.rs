@@ -2,6 +2,7 @@
 
 use super::matrix::MatrixClass;
 use super::prologue::Prologue;
+use super::routed::{Form, Routed};
 use crate::weight::{Element, Format, Magnitudes};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
@@ -44,6 +45,7 @@ impl WeightClass {
 /// `k`, `x` and what is said of the scales describe x as the prologue leaves it.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub(crate) struct Problem {
+    /// The tokens. In a routed problem each has several pairs.
     pub m: usize,
     pub n: usize,
     pub k: usize,
@@ -61,6 +63,10 @@ pub(crate) struct Problem {
     pub fused: bool,
     /// Whether the activation makes one output of two rows.
     pub gated: bool,
+    /// Whether those two rows are neighbours.
+    pub interleaved: bool,
+    /// For a stack, of which `n` and `weight` then describe each expert.
+    pub routed: Option<Routed>,
     /// Whether the order of summation must not depend on M.
     pub invariant: bool,
     /// What must first happen to the caller's x. The planner queues each step as a launch just before the kernel.
@@ -84,6 +90,8 @@ impl Problem {
             x_group: None,
             fused,
             gated,
+            interleaved: false,
+            routed: None,
             invariant,
             prologue: Prologue::NONE,
             out,
@@ -95,9 +103,38 @@ impl Problem {
         1 + usize::from(self.gated)
     }
 
-    /// The bytes of the weight's elements, without their scales.
+    /// The halves of the weight that the rows of one output lie in.
+    pub(crate) fn halves(&self) -> usize {
+        if self.interleaved { 1 } else { self.parts() }
+    }
+
+    pub(crate) fn form(&self) -> Form {
+        match self.routed {
+            None => Form::Plain,
+            Some(Routed { is_sorted: true, .. }) => Form::Sorted,
+            Some(Routed { routes, .. }) if routes.summed => Form::Summed,
+            Some(_) => Form::Pairs,
+        }
+    }
+
+    /// The rows of products: the tokens, or their pairs.
+    pub(crate) fn pairs(&self) -> usize {
+        self.m * self.routed.map_or(1, |it| it.routes.top_k as usize)
+    }
+
+    /// The tokens that meet one matrix: all, or those of a busy expert.
+    pub(crate) fn busy_tokens(&self) -> usize {
+        self.routed.map_or(self.m, |it| it.routes.busy_tokens(self.m))
+    }
+
+    /// The matrices that can be expected to be read.
+    pub(crate) fn matrices(&self) -> f64 {
+        self.routed.map_or(1.0, |it| it.routes.experts_in_use(self.m))
+    }
+
+    /// The bytes of their elements, without the scales.
     pub(crate) fn weight_bytes(&self) -> f64 {
-        self.n as f64 * self.k as f64 * self.weight.bits() as f64 / 8.0
+        self.matrices() * self.n as f64 * self.k as f64 * self.weight.bits() as f64 / 8.0
     }
 
     /// The columns of the result.

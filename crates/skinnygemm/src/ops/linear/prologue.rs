@@ -15,6 +15,8 @@ pub(crate) enum Step {
     ApplyScales(usize),
     /// Puts the columns in the order of an act-order weight.
     Gather,
+    /// Copies a row for each pair, in the order of their experts. It does a gather on the way.
+    Sort,
 }
 
 impl fmt::Display for Step {
@@ -23,6 +25,7 @@ impl fmt::Display for Step {
             Step::Quantize(format) => write!(f, "x, quantized to {format}"),
             Step::ApplyScales(_) => f.write_str("x times its scales, to f32"),
             Step::Gather => f.write_str("x, into the order of the weight's groups"),
+            Step::Sort => f.write_str("x, into the order of its experts"),
         }
     }
 }
@@ -63,10 +66,11 @@ pub(crate) struct Prologue {
     quantize: Option<Quantizer>,
     apply_scales: Option<NonZeroU32>,
     gather: bool,
+    sort: bool,
 }
 
 impl Prologue {
-    pub(crate) const NONE: Self = Self { quantize: None, apply_scales: None, gather: false };
+    pub(crate) const NONE: Self = Self { quantize: None, apply_scales: None, gather: false, sort: false };
 
     /// Adds a step. A format to quantize to must have been checked as `quantize_x` is.
     pub(super) fn with(self, step: Step) -> Self {
@@ -74,6 +78,7 @@ impl Prologue {
             Step::Quantize(format) => Self { quantize: Some(Quantizer::of(format)), ..self },
             Step::ApplyScales(group) => Self { apply_scales: Some(narrow(group)), ..self },
             Step::Gather => Self { gather: true, ..self },
+            Step::Sort => Self { sort: true, ..self },
         }
     }
 
@@ -86,7 +91,9 @@ impl Prologue {
     pub(crate) fn steps(self) -> impl Iterator<Item = Step> {
         let quantize = self.quantize.map(|quantizer| Step::Quantize(quantizer.format()));
         let apply_scales = self.apply_scales.map(|group| Step::ApplyScales(group.get() as usize));
-        [quantize, apply_scales, self.gather.then_some(Step::Gather)].into_iter().flatten()
+        [quantize, apply_scales, self.gather.then_some(Step::Gather), self.sort.then_some(Step::Sort)]
+            .into_iter()
+            .flatten()
     }
 }
 
@@ -97,7 +104,7 @@ mod tests {
     #[test]
     fn steps_come_back_whole_and_in_their_order() {
         for name in ["int8", "int8-tensor", "fp8-tensor-sbf16", "e5m2-g1073741824-se8m0"] {
-            let steps = [Step::Quantize(name.parse().unwrap()), Step::ApplyScales(32), Step::Gather];
+            let steps = [Step::Quantize(name.parse().unwrap()), Step::ApplyScales(32), Step::Gather, Step::Sort];
             let prologue = steps.into_iter().rfold(Prologue::NONE, Prologue::with);
             assert_eq!(Vec::from_iter(prologue.steps()), steps);
         }

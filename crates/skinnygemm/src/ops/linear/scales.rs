@@ -22,15 +22,19 @@ pub(crate) struct Scales {
     pub x: Option<Factor>,
     /// The columns of x that share a scale. `None` where a row has one.
     pub x_group: Option<usize>,
-    /// `[1, n]`.
+    /// `[1, n]`, or a row for each expert.
     pub weight: Option<Factor>,
     /// `[1, 1]`.
     pub out: Option<Factor>,
+    /// Whether a router's weights may multiply the sums of a routed call.
+    pub is_weighted: bool,
+    /// `[m, 1]`: those weights, in the plain call that the CPU makes for one expert.
+    pub router: Option<Factor>,
 }
 
 impl Scales {
     pub(crate) fn any(&self) -> bool {
-        self.x.is_some() || self.weight.is_some() || self.out.is_some()
+        self.x.is_some() || self.weight.is_some() || self.out.is_some() || self.is_weighted
     }
 
     /// Whether each operand has at most a number or one aligned f32, and the result has none.
@@ -43,6 +47,7 @@ impl Scales {
             }
         };
         self.out.is_none()
+            && !self.is_weighted
             && self.x.as_ref().is_none_or(|x| self.x_group.is_none() && is_single(x, false))
             && self.weight.as_ref().is_none_or(|weight| is_single(weight, true))
     }

@@ -7,10 +7,11 @@ use super::check::{INPUTS, OUTPUTS};
 use super::matrix::Matrix;
 use super::problem::{Problem, WeightClass};
 use super::prologue::{Prologue, Step};
+use super::routed::{Routed, Routes};
 use crate::dtype::DType;
 use crate::error::{Error, Result, ensure, error, list, quote};
-use crate::limits::MOST_SIZE;
-use crate::weight::{Format, Layout, Magnitudes};
+use crate::limits::{MOST_EXPERTS, MOST_SIZE};
+use crate::weight::{Format, Layout, Magnitudes, STRIP_ROWS};
 
 /// What a call has beside x and the weight, as far as a kernel can tell.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
@@ -29,12 +30,16 @@ pub struct Traits {
     pub fused: bool,
     /// The activation is gated.
     pub gated: bool,
+    /// The rows of the gate alternate with their partners.
+    pub interleaved: bool,
     /// The `batch_invariant` option.
     pub invariant: bool,
+    /// The weight is a stack, and this is one projection of a call on experts.
+    pub routes: Option<Routes>,
 }
 
 impl Traits {
-    fn flags(&mut self) -> [(&'static str, &mut bool); 7] {
+    fn flags(&mut self) -> [(&'static str, &mut bool); 8] {
         [
             ("borrowed", &mut self.borrowed),
             ("bias", &mut self.bias),
@@ -42,6 +47,7 @@ impl Traits {
             ("row-scales", &mut self.row_scales),
             ("fused", &mut self.fused),
             ("gated", &mut self.gated),
+            ("interleaved", &mut self.interleaved),
             ("invariant", &mut self.invariant),
         ]
     }
@@ -52,6 +58,7 @@ impl fmt::Display for Traits {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         let mut words: Vec<_> = { *self }.flags().iter().filter(|flag| *flag.1).map(|flag| flag.0.to_owned()).collect();
         words.extend(self.x_group.map(|size| format!("x-g{size}")));
+        words.extend(self.routes.map(|routes| routes.to_string()));
         f.pad(&if words.is_empty() { "none".into() } else { words.join("+") })
     }
 }
@@ -67,8 +74,13 @@ impl FromStr for Traits {
                 traits.x_group = Some(size);
                 continue;
             }
+            if word.starts_with("top") {
+                traits.routes = Some(word.parse()?);
+                continue;
+            }
             let names = list(traits.flags().map(|flag| flag.0));
-            let unknown = || error!(InvalidArgument, "unknown option {}; use {names}, x-gN or none", quote(word));
+            let unknown =
+                || error!(InvalidArgument, "unknown option {}; use {names}, x-gN, topK-of-E or none", quote(word));
             *traits.flags().into_iter().find(|flag| flag.0 == word).ok_or_else(unknown)?.1 = true;
         }
         Ok(traits)
@@ -106,18 +118,31 @@ impl Signature {
             WeightClass::Dense { matrix, owned } => (format_of(matrix.dtype), !owned),
             WeightClass::Quantized { format, .. } => (format.in_stored_order(), false),
         };
+        // A sum over experts always has multipliers, and whether it has addends is of no weight to its kernel.
+        let (routes, summed) = (problem.routed.map(|it| it.routes), problem.routed.is_some_and(|it| it.routes.summed));
         let traits = Traits {
             borrowed,
-            bias: problem.bias.is_some(),
+            bias: problem.bias.is_some() && !summed,
             scales: problem.scaled && problem.scaled_per_tensor,
-            row_scales: !problem.scaled_per_tensor && problem.x_group.is_none() && !format.has_global_scale(),
+            row_scales: !problem.scaled_per_tensor
+                && problem.x_group.is_none()
+                && !format.has_global_scale()
+                && !summed,
             x_group: problem.x_group,
-            fused: problem.fused && !problem.gated,
+            fused: problem.fused && !problem.gated && !summed,
             gated: problem.gated,
+            interleaved: problem.interleaved,
             invariant: problem.invariant,
+            routes,
         };
         let Problem { m, n, k, x, out, .. } = *problem;
-        Self { sizes: [m, n, k], dtype: x.dtype, out_dtype: out.dtype, format, traits }
+        Self {
+            sizes: [m, n, k],
+            dtype: x.dtype,
+            out_dtype: problem.routed.map_or(out.dtype, |it| it.result),
+            format,
+            traits,
+        }
     }
 
     /// The type of the weight, if it is borrowed.
@@ -147,6 +172,21 @@ impl Signature {
         }
         ensure!(!traits.borrowed || borrowed.is_some(), InvalidType, "a weight in {format} cannot be borrowed");
         ensure!(!traits.gated || n.is_multiple_of(2), InvalidArgument, "a gated call needs an even N, not {n}");
+        ensure!(traits.gated || !traits.interleaved, InvalidArgument, "only a gated call can be interleaved");
+        let Some(routes @ Routes { experts, top_k, summed, .. }) = traits.routes else { return Ok(()) };
+        ensure!(
+            DType::COMPUTE.contains(&self.out_dtype),
+            InvalidType,
+            "experts give {}, not {}",
+            list(DType::COMPUTE),
+            self.out_dtype
+        );
+        ensure!(!summed || !traits.gated, InvalidArgument, "a sum over experts cannot be gated");
+        ensure!(
+            (n * experts as usize).max(m * top_k as usize) <= MOST_SIZE && experts.max(top_k) as usize <= MOST_EXPERTS,
+            InvalidArgument,
+            "with {routes}, E and top_k can be at most {MOST_EXPERTS}, and E · N and M · top_k at most {MOST_SIZE}"
+        );
         Ok(())
     }
 
@@ -164,16 +204,29 @@ impl Signature {
             _ => WeightClass::Quantized { format: format.for_activations(dtype), magnitudes: Magnitudes::ORDINARY },
         };
         let x_group = traits.x_group.filter(|&size| size < k);
+        let summed = traits.routes.is_some_and(|routes| routes.summed);
+        let routed = traits.routes.map(|routes| {
+            let (rows, pitch) = match weight {
+                WeightClass::Dense { owned: false, matrix } => (n, k * matrix.dtype.size()),
+                WeightClass::Dense { matrix, .. } => {
+                    (n.next_multiple_of(STRIP_ROWS), Layout::dense_pitch(k, matrix.dtype.size()))
+                }
+                WeightClass::Quantized { .. } => (0, 0),
+            };
+            Routed { routes, is_sorted: false, result: out_dtype, weight_stride: (rows * pitch) as isize }
+        });
         let many_scales =
-            traits.row_scales || traits.x_group.is_some() || (format.has_global_scale() && !traits.borrowed);
+            summed || traits.row_scales || traits.x_group.is_some() || (format.has_global_scale() && !traits.borrowed);
         let out = class(out_dtype, m, if traits.gated { n / 2 } else { n });
         Ok(Problem {
             bias: traits.bias.then(|| class(if dtype.size() == 1 { DType::BF16 } else { dtype }, 1, n)),
             scaled: traits.scales || many_scales,
             scaled_per_tensor: !many_scales,
             x_group,
-            fused: traits.fused || traits.gated,
+            fused: traits.fused || traits.gated || summed,
             gated: traits.gated,
+            interleaved: traits.interleaved,
+            routed,
             invariant: traits.invariant,
             prologue: if format.is_act_order() { Prologue::NONE.with(Step::Gather) } else { Prologue::NONE },
             ..Problem::plain(self.sizes, class(dtype, m, k), weight, out)

@@ -2,10 +2,13 @@
 
 use super::call::{Call, CallWeight};
 use super::matrix::{Matrix, MatrixClass};
+use super::problem::Problem;
 use super::prologue::Step;
+use super::routed::{GPU_ROW_UNIT, Routed};
 use super::scales::Factor;
 use crate::dtype::DType;
 use crate::error::Result;
+use crate::target::Target;
 use crate::tensor::{Device, Dims, View};
 use crate::weight::{Format, Scaling};
 
@@ -53,6 +56,61 @@ impl Call<'_> {
             self.x = staged_matrix(self.x.dtype, m, self.k);
         }
         self
+    }
+
+    /// A routed call on rows that are sorted by expert, as [`Problem::into_sorted`] has it. They have no address yet.
+    pub(crate) fn into_sorted(mut self, x_is_sorted: bool, target: Target) -> Self {
+        let problem = self.problem().into_sorted(target);
+        let routed = self.routed.as_mut().expect("the call is routed");
+        let rows = routed.class.routes.most_rows(problem.m, sorted_row_unit(target));
+        (self.m, routed.class.is_sorted) = (rows, true);
+        self.out = staged_matrix(problem.out.dtype, rows, problem.outputs());
+        if routed.class.routes.summed {
+            (self.bias, self.residual) = (None, None);
+        }
+        if !x_is_sorted {
+            (self.x, self.prologue) = (staged_matrix(self.x.dtype, rows, self.k), problem.prologue);
+            let groups = self.scales.x_group.map_or(1, |size| self.k.div_ceil(size));
+            if let Some(Factor::Matrix(scales)) = &mut self.scales.x
+                && (groups > 1 || scales.row_stride() != Some(0))
+            {
+                *scales = staged_matrix(DType::F32, rows.max(2), groups);
+            }
+        }
+        self
+    }
+}
+
+pub(crate) fn sorted_row_unit(target: Target) -> usize {
+    if target.is_gpu() { GPU_ROW_UNIT } else { 1 }
+}
+
+impl Problem {
+    /// A routed problem, for kernels that read and write rows that are sorted by expert. What belongs to a sum over the
+    /// experts is then left to the launch that combines those.
+    pub(crate) fn into_sorted(self, target: Target) -> Self {
+        /// The contract lets terms be rounded only above this M.
+        const MOST_EXACT_TOKENS: usize = 16;
+        let routed @ Routed { routes, result, .. } = self.routed.expect("the problem is routed");
+        let may_round = target.is_gpu() && self.m > MOST_EXACT_TOKENS && !self.invariant;
+        let (rows, terms) = (
+            routes.most_rows(self.m, sorted_row_unit(target)),
+            if may_round || !routes.summed { result } else { DType::F32 },
+        );
+        Self {
+            x: staged_matrix(self.x.dtype, rows, self.k).class(),
+            bias: self.bias.filter(|_| !routes.summed),
+            fused: self.fused && !routes.summed,
+            routed: Some(Routed { is_sorted: true, ..routed }),
+            prologue: self.prologue.with(Step::Sort),
+            out: staged_matrix(terms, rows, self.outputs()).class(),
+            ..self
+        }
+    }
+
+    /// The rows that x and the result of a GPU kernel have room for.
+    pub(crate) fn rows(&self) -> usize {
+        self.routed.map_or(self.m, |it| it.routes.most_rows(self.m, GPU_ROW_UNIT))
     }
 }
 

@@ -93,6 +93,10 @@ impl Scheme {
             return Err("a sum could overflow before the weight's tiny global scale".into());
         } else if problem.invariant {
             return Err("its order of summation depends on M".into());
+        } else if problem.routed.is_some() {
+            return Err("the experts are chosen on the device".into());
+        } else if problem.interleaved {
+            return Err("the rows of the gate alternate with their partners".into());
         }
         let &Problem { m, n, k, ref x, ref out, .. } = problem;
         let is_exact_enough =

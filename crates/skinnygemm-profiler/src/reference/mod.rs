@@ -2,12 +2,15 @@
 //!
 //! It shares no code with the kernels, not even the rounding.
 
+mod experts;
+
 use std::f64::consts::{PI, SQRT_2};
 use std::fmt;
 
 use skinnygemm::internal::unpacked::{self, Codes};
-use skinnygemm::{Activation, DType, Precision, Weight};
+use skinnygemm::{Activation, DType, Precision, Swiglu, Weight};
 
+pub use self::experts::Projection;
 use crate::coding::Coding;
 use crate::numbers;
 
@@ -125,6 +128,8 @@ struct Sum {
     value: f64,
     /// The size that partial sums reach, in whatever order the terms are added.
     reach: f64,
+    /// What a rounding that the plan names may add to the error.
+    slack: f64,
 }
 
 impl Sum {
@@ -139,27 +144,51 @@ impl Sum {
                 x * (1.0 + ((2.0 / PI).sqrt() * (x + 0.044715 * x.powi(3))).tanh()) / 2.0
             }
             Activation::Silu | Activation::SwiGlu => x * (1.0 + (x / 2.0).tanh()) / 2.0,
+            Activation::Relu2 => {
+                let value = if x < 0.0 { 0.0 } else { x * x };
+                return Self { value, reach: 2.0 * x.abs() * self.reach + value, ..self };
+            }
+            Activation::SwiGluWith(Swiglu { alpha, limit, .. }) => {
+                let x = limit.map(f64::from).filter(|&limit| x > limit).unwrap_or(x);
+                x * (1.0 + (f64::from(alpha) * x / 2.0).tanh()) / 2.0
+            }
             other => panic!("the reference does not know {other}"),
         };
-        Self { value, reach: 1.13 * self.reach + x.abs() }
+        Self { value, reach: 1.13 * self.reach + x.abs(), ..self }
+    }
+
+    /// What a gate multiplies.
+    fn as_partner(self, activation: Activation) -> Self {
+        let Activation::SwiGluWith(Swiglu { beta, limit, .. }) = activation else { return self };
+        let limit = limit.map_or(f64::INFINITY, f64::from);
+        Self {
+            value: self.value.clamp(-limit, limit) + f64::from(beta),
+            reach: self.reach + f64::from(beta.abs()),
+            ..self
+        }
     }
 
     fn times(self, other: Self) -> Self {
         let value = self.value * other.value;
-        Self { value, reach: self.reach * other.value.abs() + other.reach * self.value.abs() }
+        Self { value, reach: self.reach * other.value.abs() + other.reach * self.value.abs(), ..self }
     }
 }
 
 /// Takes `[n, m]` sums from the activation to the rounding.
 fn conclude(mut sums: Vec<Sum>, operands: &Operands<'_>) -> Vec<Sum> {
     let (m, out_scale) = (operands.sizes[0], f64::from(operands.out_scale));
+    if let Some(Activation::SwiGluWith(Swiglu { interleaved: true, .. })) = operands.activation {
+        let half = |first| sums.chunks(m.max(1)).skip(first).step_by(2).flatten().copied();
+        sums = half(0).chain(half(1)).collect();
+    }
     let rest = sums.split_off(sums.len() / if operands.activation.is_some_and(Activation::is_gated) { 2 } else { 1 });
     let outputs = sums.len() / m.max(1);
     for (i, sum) in sums.iter_mut().enumerate() {
         let gate = operands.activation.map_or(*sum, |activation| sum.activated(activation));
-        let Sum { value, reach } = rest.get(i).map_or(gate, |&other| gate.times(other));
+        let partner = rest.get(i).zip(operands.activation).map(|(other, activation)| other.as_partner(activation));
+        let Sum { value, reach, slack } = partner.map_or(gate, |other| gate.times(other));
         let residual = operands.residual.map_or(0.0, |residual| residual[i % m * outputs + i / m].into());
-        *sum = Sum { value: (value + residual) * out_scale, reach: (reach + residual.abs()) * out_scale.abs() };
+        *sum = Sum { value: (value + residual) * out_scale, reach: (reach + residual.abs()) * out_scale.abs(), slack };
     }
     sums
 }
@@ -177,7 +206,7 @@ fn dot(x: &[f32], weights: &[f64]) -> Sum {
     x.iter().zip(weights).for_each(|(x, weights)| add(x, weights));
     add(x_rest, weights_rest);
     let value: f64 = sums.iter().sum();
-    Sum { value, reach: value.abs() + 2.0 * squares.iter().sum::<f64>().sqrt() }
+    Sum { value, reach: value.abs() + 2.0 * squares.iter().sum::<f64>().sqrt(), slack: 0.0 }
 }
 
 /// Why a result is wrong.
@@ -211,11 +240,11 @@ impl Reference {
                 weight_rounded_to
                     .inspect(|&dtype| weights.iter_mut().for_each(|value| *value = round_to(*value, dtype)));
                 for (token, sum) in sums.iter_mut().enumerate() {
-                    let Sum { value, reach } = dot(&x[token * k..][..k], &weights);
+                    let Sum { value, reach, slack } = dot(&x[token * k..][..k], &weights);
                     let bias = bias.map_or(0.0, |bias| bias[token * n + row].into());
                     // The products with the offsets may be summed apart from the rest.
                     let reach = reach + 2.0 * dot(&x[token * k..][..offsets.len()], &offsets).reach;
-                    *sum = Sum { value: value * scale + bias, reach: reach * scale.abs() + bias.abs() };
+                    *sum = Sum { value: value * scale + bias, reach: reach * scale.abs() + bias.abs(), slack };
                 }
             }
         };
@@ -271,7 +300,7 @@ impl Reference {
         for (i, &got) in actual.iter().enumerate().filter(|&(i, got)| passed.get(i) != Some(got)) {
             let (got, sum) = (f64::from(got), self.sums[i % n * m + i / n]);
             let ends = |share: f64| {
-                let bound = if share == 0.0 { 0.0 } else { share * sum.reach + bounds.underflow };
+                let bound = if share == 0.0 { 0.0 } else { share * sum.reach + sum.slack + bounds.underflow };
                 [-1.0, 1.0].map(|side| round_to(sum.value + side * bound, dtype))
             };
             let is_within = |[low, high]: [f64; 2]| (low..=high).contains(&got) || got.is_nan() && sum.value.is_nan();

@@ -1,0 +1,67 @@
+//! What the skinny kernel has more for a call on experts that is not sorted, and which calls those are.
+
+use super::mainloop::{FRAGMENT_TOKENS, Mainloop};
+use super::shared_layout::{LINE_BYTES, SharedLayout, VECTOR_BYTES};
+use super::skinny::Skinny;
+use crate::jit::Region;
+use crate::ops::{Form, Operation, Problem};
+use crate::target::Gpu;
+use crate::weight::STRIP_ROWS;
+
+/// With more tokens, experts have enough of them for larger tiles, and a sort pays.
+pub(crate) const MOST_UNSORTED_TOKENS: usize = 16;
+/// Lists of pairs have a byte for each.
+const MOST_PAIRS: u32 = 256;
+/// The warps that may share an item.
+pub(super) const CHAINS: [u32; 5] = [1, 2, 4, 8, 16];
+/// From this K on, a batch-invariant sum has several warps share an item, as such experts are few.
+const LONG_K: usize = 4096;
+
+/// The chains of a batch-invariant sum over experts. The halves of a wave64 must share an item.
+pub(crate) fn invariant_chains(k: usize, gpu: &Gpu) -> u32 {
+    if k >= LONG_K { 4 } else { gpu.warps_per_wave() }
+}
+
+/// Whether the skinny kernel is sure to have a configuration for this routed problem as it is.
+pub(crate) fn takes_unsorted(problem: &Problem, gpu: Gpu) -> bool {
+    let chains = if problem.invariant { invariant_chains(problem.k, &gpu) } else { gpu.warps_per_wave() };
+    let terms = problem.pairs() * if problem.form() == Form::Summed { chains as usize } else { 1 };
+    let is_act_order = problem.weight.format().is_some_and(|format| format.is_act_order());
+    problem.m <= MOST_UNSORTED_TOKENS
+        && terms <= MOST_PAIRS as usize
+        && !problem.is_empty()
+        && problem.k > 0
+        && !is_act_order
+        && Mainloop::new(problem, gpu).is_ok()
+}
+
+/// The items that a sum over experts can be expected to have. `None` for any other problem.
+pub(crate) fn items(problem: &Problem) -> Option<f64> {
+    let routed = problem.routed.filter(|_| problem.form() == Form::Summed)?;
+    Some(routed.routes.expected_tiles(problem.m, FRAGMENT_TOKENS as usize))
+}
+
+/// Every chain must have a step, or its terms would never be written.
+pub(super) fn fits(it: &Skinny) -> bool {
+    it.chains * it.split <= it.schedule().steps && it.chains.is_multiple_of(it.mainloop.gpu.warps_per_wave())
+}
+
+/// The block's lists, which come before the warps' own memories, and the terms of a sum.
+pub(super) fn lists(it: &Skinny) -> SharedLayout {
+    let (problem, mut layout) = (&it.mainloop.problem, SharedLayout::default());
+    let end = match problem.form() {
+        Form::Plain | Form::Sorted => 0,
+        Form::Pairs => {
+            layout.Pairs = Region::new(VECTOR_BYTES, [MOST_PAIRS], 1);
+            layout.Pairs.end
+        }
+        Form::Summed => {
+            layout.Choices = Region::new(VECTOR_BYTES, [2, MOST_PAIRS], 4);
+            layout.Items = Region::new(layout.Choices.end, [MOST_PAIRS], VECTOR_BYTES);
+            let rows = it.mainloop.strips * STRIP_ROWS as u32 + VECTOR_BYTES / 4;
+            layout.Terms = Region::new(0, [problem.pairs() as u32, it.chains, rows], 4);
+            layout.Items.end
+        }
+    };
+    SharedLayout { Rings: Region::new(end.next_multiple_of(LINE_BYTES), [0], 0), ..layout }
+}
