@@ -59,6 +59,43 @@ pub fn chosen(target: Target, (dtype, format, borrowed): (DType, &str, bool)) ->
     sources
 }
 
+/// Both projections of a layer of many small experts, and of one with a few large ones.
+pub fn of_experts(target: Target) -> HashSet<Source> {
+    let kinds = [
+        (BF16, "int4", "none"),
+        (BF16, "mxfp4", "interleaved"),
+        (BF16, "bf16", "borrowed"),
+        (E4M3FN, "fp8-b128-sf32", "x-g128"),
+    ];
+    let rare = [(F16, "q4_k", "invariant"), (F32, "int4", "none")];
+    let mut sources = HashSet::new();
+    for (i, (dtype, format, options)) in kinds.into_iter().chain(rare).enumerate() {
+        let layers = [("top8-of-128", 2048, 768), ("top2-of-8", 4096, 14336)];
+        for ((routes, hidden, inner), m) in layers
+            .into_iter()
+            .flat_map(|it| [1, 16, 64, 2048].map(|m| (it, m)))
+            .skip(i % 3)
+            .step_by(if i == 0 { 1 } else { 3 })
+        {
+            let of_down = options.replace("interleaved", "none");
+            for (n, k, options) in [
+                (2 * inner, hidden, format!("{options}+gated+{routes}")),
+                (hidden, inner, format!("{of_down}+{routes}-pairs-sum")),
+            ] {
+                let plain = Signature::new(
+                    [m, n, k],
+                    [dtype, if dtype.size() == 1 { BF16 } else { dtype }],
+                    format.parse().unwrap(),
+                );
+                let plan =
+                    Planner::new(target).explain(&Signature { traits: options.parse().unwrap(), ..plain }).unwrap();
+                sources.extend(code::sources(&plan).iter().cloned());
+            }
+        }
+    }
+    sources
+}
+
 /// The kernels of the other operations, and of the options that the kinds above lack.
 pub fn others(target: Target) -> skinnygemm::Result<HashSet<Source>> {
     let (tensor, target) = (|dtype, shape: &[usize]| Tensor::zeros(dtype, shape, Device::Cpu), Some(target));

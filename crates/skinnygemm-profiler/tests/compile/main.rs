@@ -19,7 +19,7 @@ use std::collections::{BTreeMap, HashSet};
 use std::env;
 use std::process::Command;
 
-use chosen::{KINDS, chosen, others};
+use chosen::{KINDS, chosen, of_experts, others};
 use libtest_mimic::{Arguments, Failed, Trial};
 use sample::Set;
 use skinnygemm::internal::code::{self, Source};
@@ -46,8 +46,12 @@ fn compiles_cleanly(source: &Source, target: Target) -> Result<(), Failed> {
 fn kernels(target: Target) -> Vec<Source> {
     // Only its FP8 instructions set sm_89 apart from sm_80.
     let kinds = KINDS.into_iter().filter(|kind| target.to_string() != "sm_89" || kind.0.is_fp8());
-    let sources: HashSet<_> = kinds.flat_map(|kind| chosen(target, kind)).chain(others(target).unwrap()).collect();
+    let plain = kinds.flat_map(|kind| chosen(target, kind)).chain(others(target).unwrap());
+    let sources: HashSet<_> = plain.chain(of_experts(target)).collect();
     let mut sources = Vec::from_iter(sources);
+    if env::var_os("ONLY_EXPERTS").is_some() {
+        sources = of_experts(target).into_iter().collect();
+    }
     sources.sort_by_cached_key(Source::text);
     sources
 }

@@ -65,40 +65,43 @@ SG_DEVICE void list_tiles(const SortArgs& args, u32 thread) {
   }
 }
 
+// Calls `each(pair, expert, weight)` for the thread's pairs. The loads of C::kTogether are in flight at once.
+template <class C, bool kWithWeights, class Each>
+SG_DEVICE void for_each_pair(const Routing& routing, Each each) {
+  constexpr u32 kThreads = C::kWarps * kLanes;
+  SG_NO_UNROLL
+  for (u32 first = thread_index(); first < routing.pairs; first += C::kTogether * kThreads) {
+    u32 experts[C::kTogether];
+    float weights[C::kTogether];
+    SG_UNROLL
+    for (u32 i = 0; i < C::kTogether; i++) {
+      const u32 pair = min(first + i * kThreads, routing.pairs - 1);
+      experts[i] = routing.expert_of(pair), weights[i] = kWithWeights ? routing.weight_of(pair) : 0;
+    }
+    SG_UNROLL
+    for (u32 i = 0; i < C::kTogether; i++)
+      if (first + i * kThreads < routing.pairs) each(first + i * kThreads, experts[i], weights[i]);
+  }
+}
+
 template <class C>
 SG_DEVICE void sort(const SortArgs& args) {
   constexpr u32 kThreads = C::kWarps * kLanes;
   const Routing& routing = args.routing;
   const u32 thread = thread_index();
   const auto count = [](u32 expert) { return shared_memory() + C::Counts::at(expert); };
-  // The loads of C::kTogether pairs are in flight at once.
-  const auto for_each_pair = [&](bool with_weights, auto each) {
-    SG_NO_UNROLL
-    for (u32 first = thread; first < routing.pairs; first += C::kTogether * kThreads) {
-      u32 experts[C::kTogether];
-      float weights[C::kTogether];
-      SG_UNROLL
-      for (u32 i = 0; i < C::kTogether; i++) {
-        const u32 pair = min(first + i * kThreads, routing.pairs - 1);
-        experts[i] = routing.expert_of(pair), weights[i] = with_weights ? routing.weight_of(pair) : 0;
-      }
-      SG_UNROLL
-      for (u32 i = 0; i < C::kTogether; i++)
-        if (first + i * kThreads < routing.pairs) each(first + i * kThreads, experts[i], weights[i]);
-    }
-  };
 
   for (u32 expert = thread; expert < routing.experts; expert += kThreads) shared<u32>(count(expert)) = 0;
   sync_block();
   grid_dependency_wait();
   launch_dependents();
-  for_each_pair(false, [&](u32, u32 expert, float) {
+  for_each_pair<C, false>(routing, [&](u32, u32 expert, float) {
     if (expert != kNone) atomic_add_shared(count(expert), 1);
   });
   sync_block();
   list_tiles<C>(args, thread);
   sync_block();
-  for_each_pair(true, [&](u32 pair, u32 expert, float weight) {
+  for_each_pair<C, true>(routing, [&](u32 pair, u32 expert, float weight) {
     const u32 row = expert == kNone ? kNone : atomic_add_shared(count(expert), 1);
     store(args.rows + u64(pair) * sizeof row, row);
     if (expert != kNone) store(args.weights + u64(row) * sizeof weight, weight);

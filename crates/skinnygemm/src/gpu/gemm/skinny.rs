@@ -207,8 +207,8 @@ impl Skinny {
         let gathers = if it.x_has_vectors() && weight_has_vectors(&it.problem) { 0 } else { 48 };
         let blackwell = if it.gpu.capability() >= 100 { 16 } else { 0 };
         let routing = match it.problem.form() {
-            Form::Plain | Form::Sorted => 0,
-            Form::Pairs => 8,
+            Form::Plain => 0,
+            Form::Pairs | Form::Sorted => 8,
             Form::Summed => 16,
         };
         // On AMD, x and a strip are spread out over more registers, and each element that is gathered has a mask.
