@@ -37,7 +37,8 @@ pub struct Problems {
     /// Types of the result
     #[arg(long, value_delimiter = ',')]
     pub out_dtype: Vec<DType>,
-    /// Sets of options, such as none,bias+scales: borrowed, bias, scales, row-scales, x-gN, fused, gated, invariant
+    /// Sets of options, such as none,bias+scales: borrowed, bias, scales, row-scales, x-gN, fused, gated, interleaved,
+    /// invariant, and for a stack of experts topK-of-E
     #[arg(long, value_delimiter = ',')]
     pub options: Vec<Options>,
     /// cpu, cuda, cuda:N, hip or hip:N [default: the first GPU, or else the CPU]

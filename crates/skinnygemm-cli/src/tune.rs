@@ -130,7 +130,7 @@ pub fn run(options: &Options, json: bool) -> Outcome {
         group.calls = tune::representatives(&group.calls);
         for call in &group.calls {
             choice.check(&[Planner::new(info.target).explain(call)?])?;
-            room.check(call, Need::linear(call.sizes).timed(device)).map_err(Failure::input)?;
+            room.check(call, Need::linear(call).timed(device)).map_err(Failure::input)?;
         }
     }
 

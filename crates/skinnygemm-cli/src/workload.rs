@@ -57,6 +57,9 @@ impl Group {
 
     /// With its cold copies on `device`.
     pub fn layer(&self, device: Device) -> Outcome<bench::Layer> {
+        if let Some(routes) = self.calls[0].traits.routes {
+            return Ok(bench::Layer::of_experts(&self.calls[0], routes, device)?);
+        }
         Ok(bench::Layer::new(&self.weight()?, self.calls[0].borrowed_type(), device)?)
     }
 }

@@ -56,12 +56,12 @@ pub fn tensor(values: &[f32], dtype: DType, shape: &[usize], device: Device) -> 
     }
 }
 
-/// A matrix of normal values that repeat after a prime number of them, which is quick to make at any size.
-pub(crate) fn periodic_tensor(deviation: f32, dtype: DType, shape: [usize; 2], device: Device) -> Result<Tensor> {
+/// A tensor of normal values that repeat after a prime number of them, which is quick to make at any size.
+pub(crate) fn periodic_tensor(deviation: f32, dtype: DType, shape: &[usize], device: Device) -> Result<Tensor> {
     const PERIOD: usize = 100_003;
     let period = tensor(&normal_values(PERIOD, deviation, dtype, 1), dtype, &[PERIOD], Device::Cpu)?.to_bytes()?;
-    let len = shape[0] * shape[1];
-    Tensor::from_bytes(&period.repeat(len.div_ceil(PERIOD))[..len * dtype.size()], dtype, &shape, device)
+    let len = shape.iter().product::<usize>();
+    Tensor::from_bytes(&period.repeat(len.div_ceil(PERIOD))[..len * dtype.size()], dtype, shape, device)
 }
 
 /// The values of a tensor, as f32.

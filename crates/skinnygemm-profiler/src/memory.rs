@@ -2,6 +2,7 @@
 
 use std::fmt::Display;
 
+use skinnygemm::internal::planning::Signature;
 use skinnygemm::{Device, Error, ErrorKind, Result};
 
 use crate::timing::rotation_bytes;
@@ -17,9 +18,15 @@ pub struct Need {
 
 impl Need {
     /// To verify a linear call.
-    pub fn linear(sizes: [usize; 3]) -> Self {
-        let [m, n, k] = sizes.map(|size| size as f64);
-        Self { on_host: 12.0 * n * k + 16.0 * m * k + 64.0 * m * n, on_device: 8.0 * n * k + 8.0 * m * (n + k) }
+    pub fn linear(call: &Signature) -> Self {
+        let [m, n, k] = call.sizes.map(|size| size as f64);
+        let [top_k, experts] =
+            call.traits.routes.map_or([1, 1], |routes| [routes.top_k, routes.experts]).map(f64::from);
+        let (rows, weights) = (m * top_k, n * k * experts);
+        Self {
+            on_host: 12.0 * weights + 16.0 * rows * k + 64.0 * rows * n,
+            on_device: 8.0 * weights + 8.0 * rows * (n + k),
+        }
     }
 
     /// To verify a cast or a reduction.

@@ -148,7 +148,7 @@ impl Rotation {
     fn on_gpu(&self, effort: Effort, work: Work<'_>) -> Result<Times> {
         let first = self.first();
         let separate = |stream: &Stream| {
-            timing::read_only(&first.view(), SEPARATOR_BYTES.min(first.bytes()), Reading::Plain, stream)
+            timing::read_only(&first.view(), 0..SEPARATOR_BYTES.min(first.bytes()), Reading::Plain, stream)
         };
         let chained = self.in_graph(effort, work)?;
         let both = self.in_graph(effort, &mut |copy, stream| work(copy, stream).and_then(|()| separate(stream)))?;
@@ -174,10 +174,17 @@ impl Rotation {
         Ok(samples.map(|seconds| Times { chained: median(seconds) * 1e6, separated: None }))
     }
 
-    /// Also gives the microseconds that it takes only to read the first `bytes` of the operand.
+    /// Also gives the microseconds that it takes only to read `bytes` of the operand.
     pub fn time_beside_floor(&mut self, bytes: usize, work: Work<'_>) -> Result<(Times, f64)> {
-        let floor =
-            |reading| move |copy: &Operand, stream: &Stream| timing::read_only(&copy.view(), bytes, reading, stream);
+        let floor = |reading| {
+            // Where a call reads only some experts of a stack, the next reads others.
+            let (parts, mut turn) = ((self.first().bytes() / bytes.next_multiple_of(64).max(1)).max(1), 0);
+            move |copy: &Operand, stream: &Stream| {
+                turn = (turn + 1) % (2 * parts);
+                let start = turn / 2 * bytes.next_multiple_of(64);
+                timing::read_only(&copy.view(), start..start + bytes, reading, stream)
+            }
+        };
         let [mut plain, mut overlapped] = [Reading::Plain, Reading::Overlapped].map(floor);
         let [times, plain, overlapped] = self.time(Effort::FULL, [work, &mut plain, &mut overlapped])?;
         Ok((times, plain.chained.min(overlapped.chained)))

@@ -75,7 +75,7 @@ fn read_only(py: Python<'_>, weight: &PyWeight, nbytes: usize, overlapped: bool)
     let weight = weight.checked(py)?;
     let stream = torch::current_stream(py, weight.device())?;
     let reading = if overlapped { timing::Reading::Overlapped } else { timing::Reading::Plain };
-    timing::read_only(&timing::bytes_of(weight), nbytes, reading, &stream).or_raise(py)
+    timing::read_only(&timing::bytes_of(weight), 0..nbytes, reading, &stream).or_raise(py)
 }
 
 #[pymodule]

@@ -91,7 +91,7 @@ fn check(groups: &[Group], elements: &[Elements], choice: Option<&Choice>, devic
     for signature in groups.iter().flat_map(|group| &group.calls) {
         let plan = planner.explain(signature)?;
         rows += choice.map_or(Ok(1), |choice| choice.some_candidates(&plan).map(|it| it.len()))?;
-        room.check(signature, Need::linear(signature.sizes).timed(device)).map_err(Failure::input)?;
+        room.check(signature, Need::linear(signature).timed(device)).map_err(Failure::input)?;
     }
     for it in elements {
         let plan = it.small_plan(device)?;

@@ -1,7 +1,7 @@
 //! Times a linear layer.
 
-use skinnygemm::internal::planning::Signature;
-use skinnygemm::{DType, Device, Format, Result, Stream, Weight};
+use skinnygemm::internal::planning::{Routes, Signature};
+use skinnygemm::{DType, Device, Format, Result, Stream, Tensor, Weight};
 
 use super::{Batch, Row, Subject};
 use crate::choice::Choice;
@@ -34,8 +34,9 @@ pub fn random_weight(n: usize, k: usize, format: Format, dtype: DType) -> Result
 
 /// A weight, ready to be verified and timed at any batch size.
 pub struct Layer {
-    values: Values,
-    /// In a checkpoint.
+    /// Of the weight, or of the experts of a stack in turn.
+    values: Vec<Values>,
+    /// Of one matrix in a checkpoint.
     bytes: usize,
     /// The copies of the weight.
     pub rotation: Rotation,
@@ -46,12 +47,40 @@ impl Layer {
     pub fn new(weight: &Weight, borrowed: Option<DType>, device: Device) -> Result<Self> {
         let [n, k] = weight.shape();
         let Some(dtype) = borrowed else {
-            let (values, bytes) = (Values::of(weight)?, stored_bytes(weight.format(), n, k));
+            let (values, bytes) = (vec![Values::of(weight)?], stored_bytes(weight.format(), n, k));
             return Ok(Self { values, bytes, rotation: Rotation::new(&Operand::Packed(weight.clone()), device)? });
         };
         let values = if dtype.size() == 1 { data::normal_values(n * k, 2.0, dtype, 1) } else { weight.dequantize()? };
         let rotation = Rotation::new(&Operand::Plain(data::tensor(&values, dtype, &[n, k], Device::Cpu)?), device)?;
-        Ok(Self { values: Values::Dense(values), bytes: n * k * dtype.size(), rotation })
+        Ok(Self { values: vec![Values::Dense(values)], bytes: n * k * dtype.size(), rotation })
+    }
+
+    /// A stack for a projection with `routes`. Its experts have a few different random values in turn.
+    pub fn of_experts(signature: &Signature, routes: Routes, device: Device) -> Result<Self> {
+        const DIFFERENT: usize = 3;
+        let (Signature { sizes: [_, n, k], format, .. }, borrowed) = (*signature, signature.borrowed_type());
+        let (dtype, count) = (borrowed.unwrap_or(data::wide_type(signature.dtype)), routes.experts as usize);
+        let deviation = if dtype.size() == 1 { 2.0 } else { 0.02 };
+        let different = data::periodic_tensor(deviation, dtype, &[DIFFERENT.min(count), n, k], Device::Cpu)?;
+        let (operand, values, bytes) = if borrowed.is_some() {
+            let (bytes, values) = (different.to_bytes()?.repeat(count.div_ceil(DIFFERENT)), data::values(&different)?);
+            let stack = Tensor::from_bytes(&bytes[..count * n * k * dtype.size()], dtype, &[count, n, k], Device::Cpu)?;
+            (
+                Operand::Plain(stack),
+                values.chunks(n * k).map(|it| Values::Dense(it.into())).collect(),
+                n * k * dtype.size(),
+            )
+        } else {
+            let few = Weight::quantize(&different, format)?.to_device(device)?;
+            let few = (0..DIFFERENT.min(count)).map(|i| few.expert(i)).collect::<Result<Vec<_>>>()?;
+            let stack = Weight::stack(few.iter().cycle().take(count))?;
+            (
+                Operand::Packed(stack),
+                few.iter().map(Values::of).collect::<Result<_>>()?,
+                stored_bytes(few[0].format(), n, k),
+            )
+        };
+        Ok(Self { values, bytes, rotation: Rotation::new(&operand, device)? })
     }
 
     /// As [`Batch::verify`].
@@ -75,15 +104,14 @@ impl Layer {
         let plans: Vec<_> = kernels.iter().map(|kernel| batch.plan(first, kernel.as_deref())).collect::<Result<_>>()?;
         parallel::preload(&plans, device);
 
-        let mut rows = Vec::new();
+        let ([matrices, products], mut rows) = (batch.in_use(), Vec::new());
+        let (bytes, operations) = ((self.bytes as f64 * matrices) as usize, 2.0 * products * n as f64 * k as f64);
         for (kernel, plan) in kernels.iter().map(Option::as_deref).zip(&plans) {
             batch.forget_passed();
             let row = Row::new(subject.clone(), plan, self.verify(&mut batch, kernel)?.map(Some));
             let mut call = |weight: &Operand, stream: &Stream| batch.run(weight, kernel, stream);
-            let times = row.verified.then(|| self.rotation.time_beside_floor(self.bytes, &mut call)).transpose()?;
-            rows.push(
-                times.into_iter().fold(row, |row, times| row.timed(times, self.bytes, 2.0 * (m * n) as f64 * k as f64)),
-            );
+            let times = row.verified.then(|| self.rotation.time_beside_floor(bytes, &mut call)).transpose()?;
+            rows.push(times.into_iter().fold(row, |row, times| row.timed(times, bytes, operations)));
         }
         Ok(rows)
     }

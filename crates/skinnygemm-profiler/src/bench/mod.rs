@@ -3,6 +3,7 @@
 mod batch;
 mod elements;
 mod linear;
+mod routing;
 
 pub use batch::Batch;
 pub use elements::Elements;

@@ -165,7 +165,7 @@ impl Case {
         Self { n, ..self }
     }
 
-    pub(super) fn x_group(&self) -> Option<usize> {
+    pub(crate) fn x_group(&self) -> Option<usize> {
         if let Some(Multiplier::Groups(_, size)) = self.x_scale { Some(size) } else { None }
     }
 

@@ -4,7 +4,9 @@
 //! that their rounding does not loosen its bound.
 
 use fastrand::Rng;
-use skinnygemm::{DType, Device, DynamicQuantize, ErrorKind, Experts, GroupedLinear, Plan, Result, View, Weight};
+use skinnygemm::{
+    DType, Device, DynamicQuantize, ErrorKind, Experts, GroupedLinear, Plan, Precision, Result, View, Weight,
+};
 
 use super::arrangement::Arrangement;
 use super::case::{Bias, Case, Fill};
@@ -220,10 +222,10 @@ impl<'a> Runner<'a> {
     fn widest_plan(&self) -> Result<Plan> {
         let (mut plan, mut all) = (self.plan(None)?, Vec::new());
         let both = |plan: &Plan| {
-            let down = plan.down.as_ref().map(|down| &down.candidates);
-            let joined =
-                |(i, up): (usize, &String)| down.map_or(up.clone(), |down| format!("{up};{}", down[i % down.len()]));
-            Vec::from_iter(plan.candidates.iter().enumerate().map(joined))
+            let (ups, Some(down)) = (&plan.candidates, &plan.down) else { return plan.candidates.clone() };
+            let both =
+                ups.iter().cycle().zip(down.candidates.iter().cycle()).take(ups.len().max(down.candidates.len()));
+            both.map(|(up, down)| format!("{up};{down}")).collect()
         };
         all.push(both(&plan).remove(0));
         for name in [plan.kernel].into_iter().chain(plan.rejected.iter().map(|it| it.kernel)) {
@@ -236,20 +238,21 @@ impl<'a> Runner<'a> {
         Ok(plan)
     }
 
-    fn projection<'b>(&'b self, index: usize, sizes: [usize; 2], x: &'b [f32]) -> Projection<'b> {
+    fn reference(&self, index: usize, sizes: [usize; 2], x: &[f32], precision: Precision) -> Reference {
         let (stack, is_first) = (&self.stacks[index], index == 0);
-        Projection {
+        let projection = Projection {
             sizes,
             top_k: self.case.top_k,
             x,
             x_per_pair: !is_first || self.case.x_per_pair,
-            stack: &stack.values,
+            stack: &Vec::from_iter(&stack.values),
             experts: &self.experts,
             weights: (is_first == self.case.on_input).then_some(&self.weights.1),
             bias: stack.bias.as_ref().map(|(_, values)| &values[..]),
             activation: self.case.first.activation.filter(|_| is_first),
             summed: (!is_first).then(|| (self.case.first.m(), self.residual.as_ref().map(|(_, values)| &values[..]))),
-        }
+        };
+        Reference::of_projection(projection, precision)
     }
 
     fn check(&self, candidate: &str) -> Result<(), Failure> {
@@ -268,7 +271,7 @@ impl<'a> Runner<'a> {
         };
         self.first(candidate.split(';').next()).run_into(out.view_mut())?;
         let hidden = out.read_floats()?;
-        let reference = Reference::of_projection(self.projection(0, [case.n, case.k], &self.x_values), plan.precision);
+        let reference = self.reference(0, [case.n, case.k], &self.x_values, plan.precision);
         reference
             .check(&hidden, dtype, plan.precision)
             .map_err(|mismatch| format!("in the first projection, {mismatch}"))?;
@@ -277,7 +280,7 @@ impl<'a> Runner<'a> {
         let hidden = as_multiplied(case, out.view_mut().view(), &hidden)?;
         let mut out = self.poisoned(&[n], case.out_dtype)?;
         self.layer(Some(candidate)).run_into(out.view_mut())?;
-        let reference = Reference::of_projection(self.projection(1, [n, case.outputs()], &hidden), plan.precision);
+        let reference = self.reference(1, [n, case.outputs()], &hidden, plan.precision);
         Ok(reference
             .check(&out.read_floats()?, case.out_dtype, plan.precision)
             .map(drop)

@@ -53,6 +53,42 @@ const BATCHES: [[usize; 8]; 3] =
     [[1, 8, 16, 32, 64, 128, 256, 2048], [1, 4, 16, 24, 64, 96, 512, 1024], [1, 8, 12, 32, 48, 192, 384, 2048]];
 const HELD_OUT_BATCHES: [usize; 7] = [1, 8, 16, 32, 64, 256, 2048];
 
+/// Expert layers of open models, and shards of them: the experts, a token's choices, and the hidden and inner sizes.
+#[rustfmt::skip]
+const EXPERT_LAYERS: [[usize; 4]; 9] = [
+    [64, 8, 2048, 1024], [160, 8, 5120, 384], [16, 2, 4096, 6400], [32, 8, 1024, 512], [96, 8, 3072, 1536],
+    [384, 8, 7168, 256], [60, 4, 2048, 1408], [16, 1, 5120, 4096], [128, 6, 2688, 1856],
+];
+
+/// Each expert layer gets the first, and two of the others.
+const EXPERT_KINDS: [Kind; 7] = [
+    (BF16, "int4", "none"),
+    (BF16, "mxfp4", "none"),
+    (BF16, "fp8", "none"),
+    (BF16, "bf16", "none"),
+    (BF16, "mxfp4", "none"),
+    (E4M3FN, "fp8-b128-sf32", "x-g128"),
+    (BF16, "fp8-b128-sf32", "none"),
+];
+const EXPERT_BATCHES: [[usize; 7]; 2] = [[1, 4, 16, 64, 256, 1024, 2048], [1, 2, 8, 16, 32, 128, 512]];
+
+/// For each projection of an expert layer, its calls.
+fn expert_layers() -> Vec<Result<Vec<Signature>>> {
+    let mut layers = Vec::new();
+    for (i, [experts, top_k, hidden, inner]) in EXPERT_LAYERS.into_iter().enumerate() {
+        for (j, kind) in [0, 1 + i % 3 * 2, 2 + (i + i / 3) % 3 * 2].into_iter().enumerate() {
+            let ((dtype, format, options), routes) = (EXPERT_KINDS[kind], format!("top{top_k}-of-{experts}"));
+            for (n, k, more) in
+                [(2 * inner, hidden, format!("gated+{routes}")), (hidden, inner, format!("{routes}-pairs-sum"))]
+            {
+                let call = |m| signature([m, n, k], dtype, format, &format!("{options}+{more}"));
+                layers.push(EXPERT_BATCHES[(i + j) % 2].into_iter().map(call).collect());
+            }
+        }
+    }
+    layers
+}
+
 /// Whether a problem is kept out of the fit.
 pub fn is_held_out(call: &Signature) -> bool {
     LAYER_SHAPES.contains(&[call.sizes[1], call.sizes[2]])
@@ -83,5 +119,5 @@ pub(super) fn layers() -> Result<Vec<Vec<Signature>>> {
         layers.extend(kinds.enumerate().map(|(j, kind)| calls(shape, kind, &BATCHES[(i / 3 + j) % 3])));
     }
     layers.extend(LAYER_SHAPES.into_iter().flat_map(|shape| COMMON.map(|kind| calls(shape, kind, &HELD_OUT_BATCHES))));
-    layers.into_iter().collect()
+    expert_layers().into_iter().chain(layers).collect()
 }

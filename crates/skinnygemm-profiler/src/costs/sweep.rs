@@ -9,6 +9,7 @@ use fastrand::Rng;
 use skinnygemm::internal::code::{self, Source};
 use skinnygemm::internal::costs;
 use skinnygemm::internal::planning::{Planner, Signature};
+use skinnygemm::source::{self, Placement};
 use skinnygemm::{Device, Result, Stream, Target, Weight};
 
 use super::problems::layers;
@@ -55,15 +56,17 @@ fn wanted(call: &Signature, target: Target, known: &Times) -> Result<Vec<Wanted>
     all.iter().filter(is_due).map(describe).collect()
 }
 
-fn random_operand(call: &Signature) -> Result<Operand> {
+fn random_operand(call: &Signature, device: Device) -> Result<Operand> {
     let ([_, n, k], borrowed) = (call.sizes, call.borrowed_type());
     let dtype = borrowed.unwrap_or(data::wide_type(call.dtype));
-    let tensor = data::periodic_tensor(if dtype.size() == 1 { 2.0 } else { 0.02 }, dtype, [n, k], Device::Cpu)?;
+    let tensor = data::periodic_tensor(if dtype.size() == 1 { 2.0 } else { 0.02 }, dtype, &[n, k], Device::Cpu)?;
     if borrowed.is_some() {
-        Ok(Operand::Plain(tensor))
-    } else {
-        Weight::quantize(&tensor, call.format).map(Operand::Packed)
+        return Ok(Operand::Plain(tensor));
     }
+    let (weight, place) = (Weight::quantize(&tensor, call.format)?, Placement::staged_for(device));
+    let Some(routes) = call.traits.routes else { return Ok(Operand::Packed(weight)) };
+    let expert = source::to_place(&weight, place)?;
+    source::stack(routes.experts as usize, place, |_, _| Ok(expert.clone())).map(Operand::Packed)
 }
 
 /// Adds what is missing to the times in `file`, so that it goes on where it was stopped. Results are not checked here:
@@ -84,7 +87,9 @@ pub fn sweep(device: Device, file: &Path, mut report: impl FnMut(&Signature, usi
         scope.spawn(|| parallel::map(&sources, compile));
         let due = || layers.iter().zip(&all).filter(|(_, wanted)| wanted.iter().any(|it| !it.is_empty()));
         let (sender, weights) = mpsc::sync_channel(2);
-        scope.spawn(move || due().try_for_each(|(calls, _)| sender.send(random_operand(&calls[0])).map_err(drop)));
+        scope.spawn(move || {
+            due().try_for_each(|(calls, _)| sender.send(random_operand(&calls[0], device)).map_err(drop))
+        });
         for ((calls, wanted), weight) in due().zip(weights) {
             let mut rotation = Rotation::new(&weight?, device)?;
             for (call, wanted) in calls.iter().zip(wanted) {

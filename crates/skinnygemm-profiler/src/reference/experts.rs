@@ -16,7 +16,7 @@ pub struct Projection<'a> {
     /// See `x`.
     pub x_per_pair: bool,
     /// Each expert's weight. Those that no pair has are not read.
-    pub stack: &'a [Values],
+    pub stack: &'a [&'a Values],
     /// The expert of each pair, if it has one.
     pub experts: &'a [Option<usize>],
     /// The router's weight of each pair. It multiplies the result if that is `summed`, and otherwise x.
@@ -48,7 +48,7 @@ impl Projection<'_> {
         };
         let x = Vec::from_iter(pairs.iter().flat_map(row));
         let bias = self.bias.filter(|_| self.summed.is_none()).map(|bias| bias[expert * n..][..n].repeat(pairs.len()));
-        let plain = Operands::new([pairs.len(), n, k], &x, &self.stack[expert]);
+        let plain = Operands::new([pairs.len(), n, k], &x, self.stack[expert]);
         Reference::new(
             Operands { bias: bias.as_deref(), activation: self.activation, ..plain },
             precision.weight_rounded_to,

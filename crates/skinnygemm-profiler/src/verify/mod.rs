@@ -3,11 +3,12 @@
 mod sweep;
 mod words;
 
-use skinnygemm::internal::planning::{self, Signature};
-use skinnygemm::{Convert, DType, Device, Format, Plan, Result, Tensor};
+use skinnygemm::internal::planning::{self, Routes, Signature};
+use skinnygemm::{Activation, Convert, DType, Device, Format, Plan, Result, Tensor};
 pub use sweep::Sweep;
 pub use words::{Data, Layout, Op, Options};
 
+use crate::conformance::experts::{self, Choices, ExpertCase};
 use crate::conformance::reductions::{self, Axis, Kind};
 use crate::conformance::{self, Arrangement, Bias, Case, Exam, Fill, Multiplier, Verdict, conversions};
 use crate::data::wide_type;
@@ -111,13 +112,43 @@ impl Problem {
         case
     }
 
+    /// The same call on a stack, with random values. A sum gets a small first projection, which makes its x.
+    fn on_experts(plain: Case, routes: Routes, layout: Layout) -> Result<ExpertCase> {
+        const FIRST_K: usize = 128;
+        let groups = plain.x_group().map_or(String::new(), |size| format!("-g{size}"));
+        let codes = if plain.dtype == DType::I8 { "int8" } else { plain.dtype.name() };
+        let quantize_x =
+            (plain.dtype.size() == 1).then(|| format!("{codes}{groups}").parse()).transpose()?.or(plain.quantize_x);
+        let (down, fill) = (routes.summed.then_some(plain.n), Fill::Random { x: 1.0, weight: 0.02 });
+        let mut first = Case { dtype: wide_type(plain.dtype), quantize_x, fill, every_code: false, ..plain };
+        if routes.summed {
+            (first.n, first.k, first.activation) = (first.k, FIRST_K, Some(Activation::Gelu));
+        }
+        Ok(ExpertCase {
+            first,
+            experts: routes.experts as usize,
+            top_k: routes.top_k as usize,
+            down,
+            x_per_pair: routes.x_per_pair && !routes.summed,
+            choices: Choices::Wild,
+            ids: (DType::I64, layout.1),
+            weights: (DType::F32, layout.1),
+            mapped: (routes.choices > routes.experts).then_some(routes.choices as usize),
+            on_input: false,
+        })
+    }
+
     /// A verdict on each kernel that `exam` is about.
     pub fn examine(&self, exam: Exam, seed: u64) -> Vec<Verdict> {
         let work = |exam: &mut Exam| match *self {
             Problem::Linear { options, layout, data, .. } => {
                 let signature = self.signature().expect("it is linear");
                 signature.canonical()?;
-                conformance::examine(&Self::case(signature, options, layout, data, seed), exam)
+                let case = Self::case(signature, options, layout, data, seed);
+                match signature.traits.routes {
+                    Some(routes) => experts::examine(&Self::on_experts(case, routes, layout)?, exam),
+                    None => conformance::examine(&case, exam),
+                }
             }
             Problem::Cast { shape, types, layout } => conversions::cast(types, shape, layout.1, seed, exam),
             Problem::Reduce { kind, axis, shape, types, layout, data } => {
@@ -146,7 +177,7 @@ impl Problem {
     /// Its memory.
     pub fn need(&self) -> Need {
         match *self {
-            Problem::Linear { sizes, .. } => Need::linear(sizes),
+            Problem::Linear { .. } => Need::linear(&self.signature().expect("it is linear")),
             Problem::Cast { shape: Some(shape), .. } | Problem::Reduce { shape, .. } => Need::elements(shape),
             _ => Need::elements([1, 1 << 20]),
         }

@@ -13,7 +13,7 @@ const BATCHES: [usize; 7] = [1, 2, 3, 8, 16, 17, 70];
 const ROWS: [usize; 4] = [16, 38, 96, 272];
 /// Each is long enough for a row to hold every code of a byte.
 const COLUMNS: [usize; 4] = [256, 389, 1024, 2064];
-const OPTIONS: [&str; 14] = [
+const OPTIONS: [&str; 17] = [
     "none",
     "borrowed",
     "bias+borrowed",
@@ -28,6 +28,9 @@ const OPTIONS: [&str; 14] = [
     "geglu_tanh+bias+invariant",
     "quantize-x=int8-g128",
     "quantize-x=fp8+silu",
+    "gated+interleaved+bias",
+    "top2-of-5+swiglu",
+    "top3-of-8-has-4-pairs-sum+bias+fused",
 ];
 const QUANTIZERS: u64 = 64;
 
@@ -129,6 +132,10 @@ impl Sweep {
             if self.options.is_empty() {
                 let signature = Signature { traits: options.traits, ..Signature::new(sizes, types, format) };
                 options.traits.borrowed = signature.borrowed_type().is_some();
+                options.traits.routes.take_if(|_| types[1].size() == 1);
+                if sizes[1] % 2 == 1 {
+                    (options.traits.gated, options.traits.interleaved) = (false, false);
+                }
                 options.quantize_x.take_if(|_| types[0].size() == 1);
                 options =
                     if sizes[1] % 2 == 1 && options.activation().is_some() { options.traits.into() } else { options };

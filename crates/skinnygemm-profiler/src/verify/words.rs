@@ -5,7 +5,7 @@ use std::str::FromStr;
 
 use fastrand::Rng;
 use skinnygemm::internal::planning::Traits;
-use skinnygemm::{Activation, DType, Error, ErrorKind, Format, Result};
+use skinnygemm::{Activation, DType, Error, ErrorKind, Format, Result, Swiglu};
 
 use crate::conformance::Arrangement;
 use crate::conformance::reductions::{Axis, Kind};
@@ -175,7 +175,10 @@ impl From<Traits> for Options {
 
 impl Options {
     pub(super) fn activation(&self) -> Option<Activation> {
-        self.named.or(self.traits.gated.then_some(Activation::SwiGlu))
+        self.named.or(self
+            .traits
+            .gated
+            .then_some(Swiglu { interleaved: self.traits.interleaved, ..Swiglu::default() }.into()))
     }
 
     /// For the commands that take no more than a kernel can tell apart.

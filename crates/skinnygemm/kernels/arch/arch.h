@@ -15,8 +15,9 @@ enum class Type : unsigned {
   e4m3fn, e4m3fnuz, e5m2, e5m2fnuz, e2m1, e8m0, i4, u4, boolean, i128,
 };
 
-// Where a copy reads from. Weights come from DRAM; of them, only an owned `Weight` is never written by a kernel.
-enum class Source { activation, borrowed, owned };
+// Where a copy reads from. Weights come from DRAM; of them, only an owned `Weight` is never written by a kernel. A
+// settled one is borrowed, but may be read as `load_settled` says.
+enum class Source { activation, borrowed, settled, owned };
 
 // What one lane moves with one instruction.
 struct alignas(16) Vector {

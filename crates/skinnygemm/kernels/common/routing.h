@@ -15,34 +15,62 @@ struct Routing {
   Matrix ids, weights, map;
   RowAxes id_axes, weight_axes;
 
+  // An id or a weight as it was loaded. Nothing waits for the load until it is decoded, so that several can overlap.
+  struct Loaded {
+    u32 low, high;
+  };
+
   // With kEarly, these come before the grid dependency wait: see `load_settled`.
   template <bool kEarly = false>
-  SG_DEVICE u32 expert_of(u32 pair) const {
-    u64 id = integer<kEarly>(ids.type, row_of(ids, id_axes, pair));
-    if (map.data) id = id < map_size ? integer<kEarly>(map.type, map.data + i64(id) * map.column_stride) : kNone;
-    return id < experts ? id : kNone;
+  SG_DEVICE Loaded load_id(u32 pair) const {
+    return halves<u32, kEarly>(row_of(ids, id_axes, pair), ids.type == Type::i64);
   }
 
   template <bool kEarly = false>
-  SG_DEVICE float weight_of(u32 pair) const {
+  SG_DEVICE Loaded load_weight(u32 pair) const {
+    return weights.data ? halves<u16, kEarly>(row_of(weights, weight_axes, pair), weights.type == Type::f32) : Loaded{};
+  }
+
+  // A negative id has a high half, or else is larger than any count of experts.
+  template <bool kEarly = false>
+  SG_DEVICE u32 expert_of(Loaded id) const {
+    if (map.data) {
+      if (id.high || id.low >= map_size) return kNone;
+      id = halves<u32, kEarly>(map.data + id.low * map.column_stride, map.type == Type::i64);
+    }
+    return id.high || id.low >= experts ? kNone : id.low;
+  }
+
+  SG_DEVICE float weight_of(Loaded weight) const {
     if (!weights.data) return 1;
-    const u8* p = row_of(weights, weight_axes, pair);
-    if (weights.type == Type::f32) return read<float, kEarly>(p);
-    const u16 bits = read<u16, kEarly>(p);
-    return weights.type == Type::bf16 ? to_float<Type::bf16>(bits) : to_float<Type::f16>(bits);
+    if (weights.type == Type::f32) return as_float(weight.low | weight.high << 16);
+    return weights.type == Type::bf16 ? to_float<Type::bf16>(weight.low) : to_float<Type::f16>(weight.low);
+  }
+
+  SG_DEVICE u32 expert_of(u32 pair) const { return expert_of(load_id(pair)); }
+  SG_DEVICE float weight_of(u32 pair) const { return weight_of(load_weight(pair)); }
+
+  // Calls `each(pair, expert)` for every `stride`-th pair from `first` up to `end`, with kTogether loads in flight.
+  template <u32 kTogether, class Each>
+  SG_DEVICE void for_each_pair(u32 first, u32 end, u32 stride, Each each) const {
+    SG_NO_UNROLL
+    for (; first < end; first += kTogether * stride) {
+      Loaded loaded[kTogether] = {};
+      SG_UNROLL
+      for (u32 i = 0; i < kTogether; i++)
+        if (first + i * stride < end) loaded[i] = load_id(first + i * stride);
+      SG_UNROLL
+      for (u32 i = 0; i < kTogether; i++)
+        if (first + i * stride < end) each(first + i * stride, expert_of(loaded[i]));
+    }
   }
 
  private:
   template <class T, bool kEarly>
-  static SG_DEVICE T read(const u8* p) {
-    if constexpr (kEarly) return load_settled<T>(p);
-    else return load<T>(p);
-  }
-
-  // A negative one comes out larger than any count of experts.
-  template <bool kEarly>
-  static SG_DEVICE u64 integer(Type type, const u8* p) {
-    return type == Type::i64 ? read<u64, kEarly>(p) : read<u32, kEarly>(p);
+  static SG_DEVICE Loaded halves(const u8* p, bool has_two) {
+    Loaded loaded = {kEarly ? load_settled<T>(p) : load<T>(p), 0};
+    if (has_two) loaded.high = kEarly ? load_settled<T>(p + sizeof(T)) : load<T>(p + sizeof(T));
+    return loaded;
   }
 };
 

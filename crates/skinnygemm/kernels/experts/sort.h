@@ -1,4 +1,4 @@
-// Sorts the pairs by expert: a counting sort in one block. It also lists the tiles of rows that the GEMM kernels take.
+// Sorts the pairs by expert: a counting sort. It also lists the tiles of rows that the GEMM kernels take.
 //
 // The order among the pairs of one expert is left to chance. No result depends on it, as each row is multiplied alone.
 #pragma once
@@ -45,7 +45,7 @@ SG_DEVICE Vector room_before(const SortArgs& args, u32 thread, u32 own) {
   return before;
 }
 
-// Writes the tiles of the thread's experts, and puts the first row of each in the place of its count.
+// Puts the first row of each of the thread's experts in the place of its count. The first block also lists their tiles.
 template <class C>
 SG_DEVICE void list_tiles(const SortArgs& args, u32 thread) {
   const u32 experts = args.routing.experts, own = divide_up(experts, C::kWarps * kLanes);
@@ -54,7 +54,7 @@ SG_DEVICE void list_tiles(const SortArgs& args, u32 thread) {
     u32& count = shared<u32>(shared_memory() + C::Counts::at(expert));
     const Vector room = room_of(args, count);
     SG_UNROLL
-    for (u32 table = 0; table < 2; table++) {
+    for (u32 table = 0; table < 2 && block_x() == 0; table++) {
       const u32 first = before.word[1 + table], end = first + room.word[1 + table];
       for (u32 tile = first; tile < end; tile++)
         store(args.tables[table] + (tile + 1) * sizeof(SortedTile), SortedTile{expert, before.word[0], count, first});
@@ -65,47 +65,33 @@ SG_DEVICE void list_tiles(const SortArgs& args, u32 thread) {
   }
 }
 
-// Calls `each(pair, expert, weight)` for the thread's pairs. The loads of C::kTogether are in flight at once.
-template <class C, bool kWithWeights, class Each>
-SG_DEVICE void for_each_pair(const Routing& routing, Each each) {
-  constexpr u32 kThreads = C::kWarps * kLanes;
-  SG_NO_UNROLL
-  for (u32 first = thread_index(); first < routing.pairs; first += C::kTogether * kThreads) {
-    u32 experts[C::kTogether];
-    float weights[C::kTogether];
-    SG_UNROLL
-    for (u32 i = 0; i < C::kTogether; i++) {
-      const u32 pair = min(first + i * kThreads, routing.pairs - 1);
-      experts[i] = routing.expert_of(pair), weights[i] = kWithWeights ? routing.weight_of(pair) : 0;
-    }
-    SG_UNROLL
-    for (u32 i = 0; i < C::kTogether; i++)
-      if (first + i * kThreads < routing.pairs) each(first + i * kThreads, experts[i], weights[i]);
-  }
-}
-
+// Every block counts all the pairs, and places those of its own threads. They come behind the earlier blocks' pairs.
 template <class C>
 SG_DEVICE void sort(const SortArgs& args) {
   constexpr u32 kThreads = C::kWarps * kLanes;
   const Routing& routing = args.routing;
-  const u32 thread = thread_index();
-  const auto count = [](u32 expert) { return shared_memory() + C::Counts::at(expert); };
-
-  for (u32 expert = thread; expert < routing.experts; expert += kThreads) shared<u32>(count(expert)) = 0;
+  const u32 thread = thread_index(), first = block_x() * kThreads, own = first + thread;
+  const auto count_at = [](u32 expert) { return shared_memory() + C::Counts::at(expert); };
+  const auto count = [&](u32, u32 expert) { return expert == kNone ? 0 : atomic_add_shared(count_at(expert), 1); };
+  for (u32 expert = thread; expert < routing.experts; expert += kThreads) shared<u32>(count_at(expert)) = 0;
   sync_block();
   grid_dependency_wait();
   launch_dependents();
-  for_each_pair<C, false>(routing, [&](u32, u32 expert, float) {
-    if (expert != kNone) atomic_add_shared(count(expert), 1);
-  });
+
+  const u32 pair = min(own, routing.pairs - 1);
+  const Routing::Loaded id = routing.load_id(pair), weight = routing.load_weight(pair);
+  routing.for_each_pair<C::kTogether>(thread, first, kThreads, count);
+  sync_block();
+  const u32 expert = own == pair ? routing.expert_of(id) : kNone, earlier = count(own, expert);
+  sync_block();
+  routing.for_each_pair<C::kTogether>(own + kThreads, routing.pairs, kThreads, count);
   sync_block();
   list_tiles<C>(args, thread);
   sync_block();
-  for_each_pair<C, true>(routing, [&](u32 pair, u32 expert, float weight) {
-    const u32 row = expert == kNone ? kNone : atomic_add_shared(count(expert), 1);
-    store(args.rows + u64(pair) * sizeof row, row);
-    if (expert != kNone) store(args.weights + u64(row) * sizeof weight, weight);
-  });
+
+  const u32 row = expert == kNone ? kNone : shared<u32>(count_at(expert)) + earlier;
+  if (own == pair) store(args.rows + u64(own) * sizeof row, row);
+  if (expert != kNone) store(args.weights + u64(row) * sizeof(float), routing.weight_of(weight));
 }
 
 }  // namespace sg

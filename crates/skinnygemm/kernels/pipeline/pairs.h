@@ -37,9 +37,11 @@ class PairFinder {
     const u32 own = block_y(), expert = by_pair ? routing.expert_of(own) : own < routing.experts ? own : kNone;
     u32 count = 1;
     if (!is_lone) {
-      for (u32 pair = thread_index(); pair < routing.pairs; pair += C::kWarps * kLanes)
-        if (routing.expert_of(pair) == expert)
-          shared<u8>(list + atomic_add_shared(counter, by_pair && pair < own ? kEarlier + 1 : 1) % kEarlier) = pair;
+      constexpr u32 kTogether = divide_up(4, C::kWarps);
+      routing.for_each_pair<kTogether>(thread_index(), routing.pairs, C::kWarps * kLanes, [&](u32 pair, u32 its) {
+        const u32 more = by_pair && pair < own ? kEarlier + 1 : 1;
+        if (its == expert) shared<u8>(list + atomic_add_shared(counter, more) % kEarlier) = pair;
+      });
       sync_block();
       count = shared<u32>(counter) < kEarlier ? shared<u32>(counter) : 0;
     }
@@ -84,8 +86,10 @@ class ItemList {
     constexpr u32 kThreads = C::kWarps * kLanes;
     u32& counter = shared<u32>(shared_memory() + S::Counter::at());
     if (thread_index() == 0) counter = 0;
-    for (u32 pair = thread_index(); pair < routing.pairs; pair += kThreads)
-      expert_of(pair) = routing.template expert_of<true>(pair), weight_of(pair) = routing.template weight_of<true>(pair);
+    for (u32 pair = thread_index(); pair < routing.pairs; pair += kThreads) {
+      const Routing::Loaded id = routing.load_id<true>(pair), weight = routing.load_weight<true>(pair);
+      expert_of(pair) = routing.expert_of<true>(id), weight_of(pair) = routing.weight_of(weight);
+    }
     sync_block();
     for (u32 pair = thread_index(); pair < routing.pairs; pair += kThreads)
       list_from(pair, routing.pairs, most_pairs<C>(routing));

@@ -9,7 +9,7 @@ template <class C>
 class DenseLoader {
   using Codes = typename C::Smem::Codes;
   static constexpr u32 kSize = size_of(C::kCode);
-  static constexpr Source kSource = C::kOwned ? Source::owned : Source::borrowed;
+  static constexpr Source kSource = C::kOwned ? Source::owned : C::kForm == Form::summed ? Source::settled : Source::borrowed;
   // A piece is rows that follow one another in the weight.
   static constexpr u32 kPieces = kHalves<C> > 1 ? C::kStrips : 1, kPieceRows = C::kStrips * kStripRows / kPieces;
 

@@ -12,7 +12,7 @@ use crate::plan::{Dispatch, Plan, PrologueLaunches, Queue, Request, Staged};
 use crate::target::Target;
 use crate::tensor::View;
 
-/// One block sorts a piece's pairs, and a grid has a row for each of their tiles.
+/// Each block of the sort counts all of a piece's pairs, and a grid has a row for each of their tiles.
 const MOST_PAIRS: usize = 1 << 18;
 
 /// The `kernel` option is for both projections, unless it has a part for each, with `;` between them.

@@ -42,9 +42,6 @@ plain_structs! {
     }
     PanelArgs { linear: LinearArgs; panel: usize; pitch: isize; first_token, tokens, first_row, rows: u32; part_bytes: isize; }
     GatherArgs { x, out: Matrix; x_axes: RowAxes; columns: usize; m, k: u32; }
-}
-
-plain_structs! {
     SortArgs { rows, weights: usize; tables: [usize; 2]; tile_rows: [u32; 2]; routing: Routing; }
     PermuteArgs {
         rows, columns: usize;
@@ -60,6 +57,9 @@ plain_structs! {
         out_axes, residual_axes: RowAxes;
         routing: Routing;
     }
+}
+
+plain_structs! {
     ReadArgs { data, vectors, sink: usize; }
     ConvertArgs { data: [usize; 4]; items, line: usize; scale: f32; padding: u32; walk: Walk<5>; }
     ReduceArgs {
@@ -237,13 +237,16 @@ impl<const FIELDS: usize> Walk<FIELDS> {
     }
 }
 
-/// The size and the fields of the argument of a linear kernel or a gather, by the name of its struct.
+/// The size and the fields of the argument of a linear kernel, or of one that moves its rows, by the name of its struct.
 pub(crate) fn fields_of(name: &str) -> Option<(usize, Vec<Field>)> {
     match name {
         "GemmArgs" => Some(GemmArgs::layout()),
         "TmaArgs" => Some(TmaArgs::layout()),
         "PanelArgs" => Some(PanelArgs::layout()),
         "GatherArgs" => Some(GatherArgs::layout()),
+        "SortArgs" => Some(SortArgs::layout()),
+        "PermuteArgs" => Some(PermuteArgs::layout()),
+        "CombineArgs" => Some(CombineArgs::layout()),
         _ => None,
     }
 }

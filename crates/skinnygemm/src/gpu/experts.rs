@@ -6,8 +6,8 @@ use crate::dtype::DType;
 use crate::error::Result;
 use crate::jit::{Region, Source, constants};
 use crate::limits::MOST_EXPERTS;
-use crate::ops::Operation;
 use crate::ops::experts::{CombineCall, CombineProblem, PermuteCall, PermuteProblem, SortCall, SortProblem};
+use crate::ops::{Operation, Problem, Routed};
 use crate::plan::{Candidate, Kernel, Launcher, Precision, Queue};
 use crate::target::Target;
 
@@ -15,9 +15,7 @@ pub(crate) const SORT: &[&dyn Kernel<SortProblem>] = &[&Rows];
 pub(crate) const PERMUTE: &[&dyn Kernel<PermuteProblem>] = &[&Rows];
 pub(crate) const COMBINE: &[&dyn Kernel<CombineProblem>] = &[&Rows];
 
-const SORT_WARPS: u32 = 32;
-/// On AMD, a block of ours must leave each thread 256 registers.
-const AMD_SORT_WARPS: u32 = 16;
+const SORT_WARPS: u32 = 16;
 const PERMUTE_WARPS: u32 = 8;
 const COMBINE_WARPS: u32 = 4;
 
@@ -49,27 +47,26 @@ constants! {
     }
 }
 
-fn sort_constants(warps: u32, experts: usize) -> SortConstants {
+fn sort_constants(experts: usize) -> SortConstants {
     let threads = Region::new(0, [SORT_WARPS * 32], 16);
     let of_warps = Region::new(threads.end, [SORT_WARPS], 16);
     let counts = Region::new(of_warps.end, [experts as u32], 4);
-    SortConstants { kWarps: warps, kTogether: 4, Threads: threads, Warps: of_warps, Counts: counts }
+    SortConstants { kWarps: SORT_WARPS, kTogether: 8, Threads: threads, Warps: of_warps, Counts: counts }
 }
 
 /// An operation that has one kernel.
 trait HasKernel: Operation {
-    fn source(&self, target: &Target) -> Source;
+    fn source(&self) -> Source;
 }
 
 impl HasKernel for SortProblem {
-    fn source(&self, target: &Target) -> Source {
-        let warps = if target.gpu().is_some_and(|gpu| gpu.is_amd()) { AMD_SORT_WARPS } else { SORT_WARPS };
-        Source::new("experts/sort.h", "sort", "SortArgs", warps).with(sort_constants(warps, MOST_EXPERTS))
+    fn source(&self) -> Source {
+        Source::new("experts/sort.h", "sort", "SortArgs", SORT_WARPS).with(sort_constants(MOST_EXPERTS))
     }
 }
 
 impl HasKernel for PermuteProblem {
-    fn source(&self, _: &Target) -> Source {
+    fn source(&self) -> Source {
         let &Self { size, has_vectors, reorders } = self;
         let constants =
             PermuteConstants { kWarps: PERMUTE_WARPS, kSize: size as u32, kVectors: has_vectors, kReorders: reorders };
@@ -78,11 +75,35 @@ impl HasKernel for PermuteProblem {
 }
 
 impl HasKernel for CombineProblem {
-    fn source(&self, _: &Target) -> Source {
+    fn source(&self) -> Source {
         let &Self { terms, out } = self;
         let constants = CombineConstants { kWarps: COMBINE_WARPS, kTogether: 8, kTerm: terms, kOut: out };
         Source::new("experts/combine.h", "combine", "CombineArgs", COMBINE_WARPS).with(constants)
     }
+}
+
+fn sort_grid(pairs: usize, experts: usize) -> Grid {
+    Grid::new([pairs.div_ceil(SORT_WARPS as usize * 32), 1], sort_constants(experts).Counts.end)
+}
+
+fn combine_grid([rows, columns]: [usize; 2], terms: DType) -> Grid {
+    Grid::new([rows, (columns * terms.size()).div_ceil(COMBINE_WARPS as usize * 32 * 16)], 0)
+}
+
+/// The launches around the kernel of a sorted problem whose x is contiguous.
+pub(crate) fn launches_around(problem: &Problem) -> [(Source, Grid); 3] {
+    let (Routed { routes, result, .. }, size) =
+        (problem.routed.expect("the problem is routed"), problem.x.dtype.size());
+    let reorders = problem.weight.format().is_some_and(|format| format.is_act_order());
+    let permute = PermuteProblem { size, has_vectors: !reorders && (problem.k * size).is_multiple_of(16), reorders };
+    let [x_rows, rows] =
+        [routes.x_per_pair, !routes.summed].map(|per_pair| if per_pair { problem.pairs() } else { problem.m });
+    let combine = CombineProblem { terms: problem.out.dtype, out: result };
+    [
+        (SortProblem.source(), sort_grid(problem.pairs(), routes.experts as usize)),
+        (permute.source(), Grid::new([x_rows, 1], 0)),
+        (combine.source(), combine_grid([rows, problem.outputs()], combine.terms)),
+    ]
 }
 
 struct Rows;
@@ -95,14 +116,14 @@ where
         "rows"
     }
 
-    fn candidates(&self, problem: &P, target: &Target) -> Result<Vec<Candidate<P>>, String> {
-        Ok(vec![Candidate::new(&[], 1.0, Precision::default(), problem.source(target))])
+    fn candidates(&self, problem: &P, _: &Target) -> Result<Vec<Candidate<P>>, String> {
+        Ok(vec![Candidate::new(&[], 1.0, Precision::default(), problem.source())])
     }
 }
 
 impl Launcher<SortProblem> for Loaded {
     unsafe fn launch(&self, call: &SortCall, queue: &Queue<'_>) -> Result<()> {
-        let grid = Grid::new([1, 1], sort_constants(SORT_WARPS, call.routing.experts).Counts.end);
+        let grid = sort_grid(call.routing.pairs(), call.routing.experts);
         // SAFETY: the caller vouches for the call.
         unsafe { Loaded::launch(self, grid, &SortArgs::new(call), queue.stream) }
     }
@@ -118,8 +139,7 @@ impl Launcher<PermuteProblem> for Loaded {
 
 impl Launcher<CombineProblem> for Loaded {
     unsafe fn launch(&self, call: &CombineCall, queue: &Queue<'_>) -> Result<()> {
-        let ([rows, columns], block_bytes) = (call.shape, COMBINE_WARPS as usize * 32 * 16);
-        let grid = Grid::new([rows, (columns * call.terms.dtype.size()).div_ceil(block_bytes)], 0);
+        let grid = combine_grid(call.shape, call.terms.dtype);
         // SAFETY: the caller vouches for the call.
         unsafe { Loaded::launch(self, grid, &CombineArgs::new(call), queue.stream) }
     }

@@ -82,9 +82,16 @@ mod tests {
 
     #[test]
     fn the_kernels_have_each_field_where_it_is_said_to_be() {
-        let headers = ["gemm/warp_specialized.h", "gemm/panels.h", "convert/gather.h"];
+        let headers = [
+            "gemm/warp_specialized.h",
+            "gemm/panels.h",
+            "convert/gather.h",
+            "experts/sort.h",
+            "experts/permute.h",
+            "experts/combine.h",
+        ];
         let mut text = headers.map(|header| format!("#include \"{header}\"\n")).concat() + "#include <type_traits>\n";
-        for args in ["GemmArgs", "TmaArgs", "PanelArgs", "GatherArgs"] {
+        for args in ["GemmArgs", "TmaArgs", "PanelArgs", "GatherArgs", "SortArgs", "PermuteArgs", "CombineArgs"] {
             let (size, fields) = crate::gpu::fields_of(args).unwrap();
             let padding = size - fields.iter().map(|field| field.bytes).sum::<usize>();
             assert!(padding < 64, "{args} has {padding} bytes that are not described");
@@ -93,7 +100,7 @@ mod tests {
                 let (own, is_address) = (format!("decltype(sg::{args}().{name})"), kind == "address");
                 text += &format!(
                     "static_assert(__builtin_offsetof(sg::{args}, {name}) == {offset} && sizeof({own}) == {bytes} && \
-                     std::is_pointer_v<{own}> == {is_address});\n"
+                     std::is_pointer_v<std::remove_extent_t<{own}>> == {is_address});\n"
                 );
             }
         }

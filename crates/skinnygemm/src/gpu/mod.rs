@@ -14,7 +14,7 @@ mod reduce;
 
 pub(crate) use args::fields_of;
 pub(crate) use convert::CONVERT;
-pub(crate) use experts::{COMBINE, PERMUTE, SORT};
+pub(crate) use experts::{COMBINE, PERMUTE, SORT, launches_around};
 pub use fields::Field;
 pub(crate) use floor::read_only;
 pub(crate) use gather::{GATHER, gather_grid};

@@ -1,10 +1,9 @@
 //! What the tools need to plan calls that have no operands.
 
 use crate::error::Result;
-use crate::ops::experts::{CombineProblem, PermuteProblem, SortProblem};
 pub use crate::ops::{Routes, Signature, Traits};
 use crate::plan::Request;
-use crate::{DType, Device, Format, Plan, Target, api};
+use crate::{DType, Device, Format, Plan, Target, api, gpu};
 
 /// Where a call without operands is planned, and with which options.
 #[derive(Clone, Copy, Debug)]
@@ -32,15 +31,12 @@ impl Planner<'_> {
         if problem.routed.is_none() || api::runs_unsorted(&problem, self.target, self.kernel) {
             return api::explain(&problem, self.target, self.device, &request);
         }
-        let (problem, unsteered) = (problem.into_sorted(self.target), Request::default());
+        let problem = problem.into_sorted(self.target);
         let mut plan = api::explain(&problem, self.target, self.device, &request)?;
-        let (size, reorders) = (problem.x.dtype.size(), signature.format.is_act_order());
-        let permute =
-            PermuteProblem { size, has_vectors: !reorders && (problem.k * size).is_multiple_of(16), reorders };
-        let combine = CombineProblem { terms: problem.out.dtype, out: signature.out_dtype };
-        plan.sources.extend(api::explain(&SortProblem, self.target, None, &unsteered)?.sources);
-        plan.sources.extend(api::explain(&permute, self.target, None, &unsteered)?.sources);
-        plan.sources.extend(api::explain(&combine, self.target, None, &unsteered)?.sources);
+        for (source, grid) in self.target.is_gpu().then(|| gpu::launches_around(&problem)).into_iter().flatten() {
+            plan.sources.push(source);
+            plan.grids.push(grid);
+        }
         Ok(plan)
     }
 }

@@ -1,5 +1,7 @@
 //! What the tools need to time a call with a cold weight, and the read of that weight which is its floor.
 
+use std::ops::Range;
+
 use crate::error::{Result, ensure};
 use crate::{Device, Stream, View, Weight};
 
@@ -22,21 +24,18 @@ pub enum Reading {
     Overlapped,
 }
 
-/// Queues a kernel that reads the first `bytes` of an operand of ours, down to a whole vector or cache line.
-pub fn read_only(operand: &View<'_>, bytes: usize, reading: Reading, stream: &Stream) -> Result<()> {
+/// Queues a kernel that reads some `bytes` of an operand of ours, down to a whole vector or cache line.
+pub fn read_only(operand: &View<'_>, bytes: Range<usize>, reading: Reading, stream: &Stream) -> Result<()> {
     let (span, device) = (operand.span(), operand.device());
-    ensure!(
-        bytes <= span.len() && span.start.is_multiple_of(16),
-        InvalidArgument,
-        "the operand has no {bytes} aligned bytes"
-    );
+    let (start, end, bytes) = (span.start + bytes.start, span.start + bytes.end, bytes.len());
+    ensure!(end <= span.end && start.is_multiple_of(16), InvalidArgument, "the operand has no {bytes} aligned bytes");
     ensure!(stream.device() == device, InvalidArgument, "the operand and the stream are on different devices");
     // SAFETY: the bytes lie within the operand.
     unsafe {
         match (device, reading) {
-            (Device::Cpu, Reading::Plain) => crate::cpu::read_only::<1>(span.start, bytes),
-            (Device::Cpu, Reading::Overlapped) => crate::cpu::read_only::<8>(span.start, bytes),
-            _ => crate::gpu::read_only(span.start, bytes, reading == Reading::Overlapped, stream),
+            (Device::Cpu, Reading::Plain) => crate::cpu::read_only::<1>(start, bytes),
+            (Device::Cpu, Reading::Overlapped) => crate::cpu::read_only::<8>(start, bytes),
+            _ => crate::gpu::read_only(start, bytes, reading == Reading::Overlapped, stream),
         }
     }
 }

@@ -87,6 +87,11 @@ impl Gpu {
         if matches!(self.isa(), Some(Isa::Cdna2 | Isa::Cdna3 | Isa::Cdna4)) { 2 } else { 1 }
     }
 
+    /// The blocks that a multiprocessor can hold, however small they are. Some cards hold more than the 16 that all do.
+    pub(crate) fn most_blocks(&self) -> u32 {
+        if matches!(self.capability(), 80 | 90 | 100) { 32 } else { 16 }
+    }
+
     /// The registers that each of a fragment's words becomes as an operand of the matrix instruction.
     pub(crate) fn spread(&self) -> u32 {
         match self.isa() {

@@ -94,7 +94,8 @@ __attribute__((noinline)) void cp_async(u32 to, const u8* from, bool wanted, boo
   if (!wanted) return;
   host::Fiber& fiber = host::self();
   if (fiber.copies == host::kMostCopies) host::fault("too many copies in flight");
-  const Vector data = !exists ? Vector{} : kSource == Source::owned ? load_constant<Vector>(from) : load<Vector>(from);
+  const auto read = kSource == Source::owned ? load_constant<Vector> : kSource == Source::settled ? load_settled<Vector> : load<Vector>;
+  const Vector data = exists ? read(from) : Vector{};
   fiber.pending[fiber.copies++] = {host::in_shared(to, sizeof data), data, fiber.batch};
   memset(host::in_shared(to, sizeof data), 0xff, sizeof data);
 }

@@ -14,6 +14,8 @@ use self::table::DequantizerCosts;
 use super::gemm::element::Dequantizer;
 use super::gemm::mainloop::Mainloop;
 use crate::dtype::DType;
+use crate::ops::{Form, Problem};
+use crate::target::Gpu;
 
 pub(super) trait Model: Fn(&Costs) -> f64 + Send + Sync + 'static {}
 impl<T: Fn(&Costs) -> f64 + Send + Sync + 'static> Model for T {}
@@ -23,6 +25,14 @@ impl<T: Fn(&Costs) -> f64 + Send + Sync + 'static> Model for T {}
 fn slowest<const COUNT: usize>(limits: [f64; COUNT], overlap: f64) -> f64 {
     let longest = limits.into_iter().fold(f64::MIN_POSITIVE, f64::max);
     longest * limits.iter().map(|us| (us / longest).powf(1.0 + overlap)).sum::<f64>().powf(1.0 / (1.0 + overlap))
+}
+
+/// Prices the launches around a kernel on sorted rows, which write x and read the results.
+fn sorting(problem: &Problem, gpu: &Gpu) -> impl Model + use<> {
+    let row_bytes = problem.k * problem.x.dtype.size() + problem.outputs() * problem.out.dtype.size();
+    let bytes = problem.pairs() as f64 * row_bytes as f64 / f64::from(gpu.multiprocessors);
+    let is_sorted = problem.form() == Form::Sorted;
+    move |Costs { sorting: c, .. }: &Costs| if is_sorted { c.launches + bytes / c.copy_rate } else { 0.0 }
 }
 
 /// The instructions that widen a byte, as a multiple of those for a type that has a conversion of its own.

@@ -1,10 +1,11 @@
 //! The cost model of the skinny kernel: streaming has five limits, and a start and a tail that overlap nothing.
 
-use super::{Costs, Model, dequantizer, more_fields, slowest, widening};
+use super::{Costs, Model, dequantizer, more_fields, slowest, sorting, widening};
 use crate::gpu::gemm::scheduler::Blocks;
 use crate::gpu::gemm::shared_layout::{LINE_BYTES, Slot};
 use crate::gpu::gemm::skinny::Skinny;
 use crate::gpu::gemm::skinny_sum;
+use crate::ops::Form;
 
 pub(in crate::gpu) fn model(tiling: &Skinny) -> impl Model + use<> {
     let (it, problem) = (&tiling.mainloop, &tiling.mainloop.problem);
@@ -25,7 +26,13 @@ pub(in crate::gpu) fn model(tiling: &Skinny) -> impl Model + use<> {
     let warp_steps = tiling.rounds() * ((steps / split).ceil() / chains).ceil();
     let weight_bytes = mean * items * steps / split * slot_bytes / passes;
     let in_flight = warp_steps.clamp(1.0, depth);
-    move |Costs { skinny: c, .. }: &Costs| {
+    let (form, around) = (problem.form(), sorting(problem, &it.gpu));
+    move |costs: &Costs| {
+        let c = match form {
+            Form::Plain => &costs.skinny,
+            Form::Pairs | Form::Sorted => &costs.expert_skinny,
+            Form::Summed => &costs.skinny_sum,
+        };
         // The instructions of one step of one warp.
         let copies = slot_bytes * c.slot_byte + lines * (fragments * c.fragment_line + tokens * c.token_line);
         let strip = dequantize(&c.dequantizer) + fragments * (c.mma + imitates * c.imitated_fp8);
@@ -52,6 +59,6 @@ pub(in crate::gpu) fn model(tiling: &Skinny) -> impl Model + use<> {
         let refills = c.refill * slot_bytes * (1.0 - in_flight / warp_steps.max(1.0));
         let drain = step * (c.last_step + c.drain_share * at_once * warps * in_flight);
         let sums = tokens * (busiest * warps * strips * c.sum + f64::from(split > 1.0) * c.exchange);
-        start + blocks + streaming + refills + tail + drain + sums
+        start + blocks + streaming + refills + tail + drain + sums + around(costs)
     }
 }

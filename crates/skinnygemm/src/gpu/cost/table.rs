@@ -8,7 +8,20 @@ use crate::target::{Card, Gpu};
 
 plain_structs! {
     #[derive(Debug)]
-    Costs { skinny: SkinnyCosts; multistage, warp_specialized: TileCosts; blas: BlasCosts; simt: SimtCosts; }
+    Costs {
+        skinny: SkinnyCosts;
+        multistage, warp_specialized: TileCosts;
+        blas: BlasCosts;
+        simt: SimtCosts;
+        // On experts, the blocks of these kernels are short and many. `skinny_sum` is the one that sums over them.
+        expert_skinny, skinny_sum: SkinnyCosts;
+        expert_specialized: TileCosts;
+        sorting: SortingCosts;
+    }
+
+    /// The launches around a kernel on sorted rows, and the bytes that they copy.
+    #[derive(Debug)]
+    SortingCosts { launches, copy_rate: f64; }
 
     /// For one slice of one strip: a dense byte, codes that stay bytes, and codes that become 16-bit floats.
     #[derive(Debug)]

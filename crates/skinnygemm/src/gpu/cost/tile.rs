@@ -1,6 +1,6 @@
 //! The cost model of the multistage and the warp-specialized kernel, which differ only in their costs.
 
-use super::{Costs, Model, dequantizer, more_fields, slowest};
+use super::{Costs, Model, dequantizer, more_fields, slowest, sorting};
 use crate::gpu::gemm::mainloop::Scaling;
 use crate::gpu::gemm::scheduler::Blocks;
 use crate::gpu::gemm::shared_layout::LINE_BYTES;
@@ -30,8 +30,13 @@ pub(in crate::gpu) fn model(tile: &Tile) -> impl Model + use<> {
         problem.routed.map_or((problem.m.next_multiple_of(tile.tokens as usize) - problem.m) as f64, |_| 0.0);
     let weight_bytes = problem.weight_bytes() / f64::from(it.gpu.multiprocessors);
     let sums = busiest * tokens * f64::from(tile.strips()) * STRIP_ROWS as f64;
+    let (is_routed, around) = (problem.routed.is_some(), sorting(problem, &it.gpu));
     move |costs: &Costs| {
-        let c = if specialized.is_some() { &costs.warp_specialized } else { &costs.multistage };
+        let c = match specialized {
+            None => &costs.multistage,
+            Some(_) if is_routed => &costs.expert_specialized,
+            Some(_) => &costs.warp_specialized,
+        };
         let products = slices * (c.mma + tokens * c.mma_token);
         let slice =
             c.slice + dequantize(&c.dequantizer) + rounds * c.round + wide * c.round_wide + odd * c.round_to_odd;
@@ -68,5 +73,6 @@ pub(in crate::gpu) fn model(tile: &Tile) -> impl Model + use<> {
             + (chains - 1.0) * busiest * c.chain
             + end
             + fused * sums * c.fused_sum / split
+            + around(costs)
     }
 }

@@ -166,10 +166,14 @@ impl Mainloop {
         }
     }
 
-    /// Only a `Weight` gets `early` stages: a borrowed array may be the output of the kernel that is still running. So
-    /// may the ids that say which experts to read, except for the kernel that sums over them.
+    /// A borrowed array gets no `early` stages, as it may be the output of the kernel that is still running. So may the
+    /// ids that say which experts to read. Before a sum over experts, that kernel is ours and has waited for both.
     pub(crate) fn constants(&self, pipeline: &'static str, [warps, stages, early]: [u32; 3]) -> MainloopConstants {
-        let knows_weight = matches!(self.problem.form(), Form::Plain | Form::Summed);
+        let knows_weight = match self.problem.form() {
+            Form::Plain => borrowed(&self.problem).is_none(),
+            Form::Summed => true,
+            Form::Pairs | Form::Sorted => false,
+        };
         MainloopConstants {
             kPipeline: Enumerator("Pipeline", pipeline),
             kWarps: warps,
@@ -177,7 +181,7 @@ impl Mainloop {
             kStep: self.step,
             kSpan: self.span(),
             kStages: stages,
-            kEarlyStages: if borrowed(&self.problem).is_none() && knows_weight { early } else { 0 },
+            kEarlyStages: if knows_weight { early } else { 0 },
             kHalf: self.half,
             kBytes: self.bytes,
             kScaling: Enumerator("Scaling", ["last", "spans", "rounded"][self.scaling as usize]),

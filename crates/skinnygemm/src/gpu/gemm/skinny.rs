@@ -16,10 +16,10 @@ use crate::target::Gpu;
 use crate::weight::{Element, STRIP_ROWS};
 
 const MOST_FRAGMENTS: usize = 4;
-pub(super) const STRIPS: [u32; 6] = [1, 2, 3, 4, 6, 8];
+const STRIPS: [u32; 6] = [1, 2, 3, 4, 6, 8];
 /// With weights of 8 bits or more, x is a small part of the traffic from this many strips on.
 const MOST_WIDE_STRIPS: u32 = 4;
-pub(super) const WARPS: [u32; 3] = [4, 8, 16];
+const WARPS: [u32; 3] = [4, 8, 16];
 const DEPTHS: RangeInclusive<u32> = 2..=4;
 const SPLITS: [u32; 4] = [1, 2, 4, 8];
 const STEPS: [u32; 2] = [64, 128];
@@ -56,7 +56,7 @@ impl Skinny {
     pub(crate) fn all(mainloop: Mainloop, order: Option<Order>) -> Vec<Self> {
         let mut orders = Vec::from_iter(order);
         let (problem, is_sum) = (&mainloop.problem, mainloop.problem.form() == Form::Summed);
-        let chains = if is_sum { &skinny_sum::CHAINS[..] } else { &WARPS };
+        let chains = if problem.routed.is_some() { &skinny_sum::CHAINS[..] } else { &WARPS };
         for (warps, split) in chains.iter().flat_map(|&warps| SPLITS.map(|split| (warps, split))) {
             let all = STEPS.into_iter().flat_map(|step| [true, false].map(|bytes| Order { step, warps, split, bytes }));
             orders.extend(all.filter(|_| order.is_none()));
@@ -103,7 +103,9 @@ impl Skinny {
             && (*step == LINE_BYTES || !self.mainloop.has_rows_of_bytes())
             && strips.is_multiple_of(problem.parts() as u32)
             && (self.split == 1 || (gpu.has_clusters() && self.may_split()))
-            && (problem.form() != Form::Summed || skinny_sum::fits(self))
+            // The halves of a wave64 must take the same steps. In a sum, a chain without any would never write its terms.
+            && self.chains.is_multiple_of(gpu.warps_per_wave())
+            && (problem.form() != Form::Summed || self.chains * self.split <= self.schedule().steps)
             && match self.may_spill {
                 true => self.warps <= WARPS[0] && *strips == problem.parts() as u32,
                 false => self.registers() <= Gpu::MOST_THREAD_REGISTERS && self.blocks_by_registers() > 0,
@@ -148,6 +150,7 @@ impl Skinny {
             _ => mainloop.step == 64,
         };
         (chains <= WARPS[0] || chains <= mainloop.steps())
+            && (self.split == 1 || self.chains >= WARPS[0] || mainloop.problem.form() == Form::Summed)
             && (self.split == 1 || self.schedule().block_tiles() <= 3 * mainloop.gpu.multiprocessors as usize)
             && step_suits
     }
@@ -170,7 +173,7 @@ impl Skinny {
 
     /// A warp has its ring of weights and then that of x, whose tokens come first so that it is only as large as M
     /// needs. At the end its sums take the place of both. A cluster's mbarrier and inbox lie behind all the warps.
-    pub(super) fn memory(&self) -> Memory {
+    fn memory(&self) -> Memory {
         let (mainloop, slot, tokens) = (&self.mainloop, Slot::of_warp(&self.mainloop), self.tokens());
         let slots = Region::new(0, [self.depth], slot.bytes());
         let x = Region::new(slots.end, [tokens, self.depth, mainloop.x_lines()], LINE_BYTES).swapping(0, 1);
@@ -231,7 +234,9 @@ impl Skinny {
     /// The blocks that one multiprocessor holds at once, if each takes this much shared memory.
     fn blocks_that_fit(&self, shared_bytes: u32) -> u32 {
         let gpu = &self.mainloop.gpu;
-        (gpu.shared_bytes / (shared_bytes + gpu.reserved_shared_bytes())).min(self.blocks_by_registers())
+        (gpu.shared_bytes / (shared_bytes + gpu.reserved_shared_bytes()))
+            .min(self.blocks_by_registers())
+            .min(gpu.most_blocks())
     }
 
     pub(crate) fn blocks(&self) -> Blocks {

@@ -12,7 +12,7 @@ use crate::weight::STRIP_ROWS;
 pub(crate) const MOST_UNSORTED_TOKENS: usize = 16;
 /// Lists of pairs have a byte for each.
 const MOST_PAIRS: u32 = 256;
-/// The warps that may share an item.
+/// The warps that may split K. Experts are many and short, so fewer than a plain call has can fill a card.
 pub(super) const CHAINS: [u32; 5] = [1, 2, 4, 8, 16];
 /// From this K on, a batch-invariant sum has several warps share an item, as such experts are few.
 const LONG_K: usize = 4096;
@@ -39,11 +39,6 @@ pub(crate) fn takes_unsorted(problem: &Problem, gpu: Gpu) -> bool {
 pub(crate) fn items(problem: &Problem) -> Option<f64> {
     let routed = problem.routed.filter(|_| problem.form() == Form::Summed)?;
     Some(routed.routes.expected_tiles(problem.m, FRAGMENT_TOKENS as usize))
-}
-
-/// Every chain must have a step, or its terms would never be written.
-pub(super) fn fits(it: &Skinny) -> bool {
-    it.chains * it.split <= it.schedule().steps && it.chains.is_multiple_of(it.mainloop.gpu.warps_per_wave())
 }
 
 /// The block's lists, which come before the warps' own memories, and the terms of a sum.
