@@ -135,5 +135,5 @@ pub fn others(target: Target) -> skinnygemm::Result<HashSet<Source>> {
     }
     let tiny = Weight::quantize(View::new(&[1e-30f32; 256], &[16, 16])?, "nvfp4".parse()?)?;
     plans.push(Linear::input(&tensor(BF16, &[4, 16])?).weight(&tiny).explain(target)?);
-    Ok(plans.iter().flat_map(code::sources).cloned().collect())
+    Ok(plans.iter().flat_map(code::sources).cloned().chain(code::packing_sources()).collect())
 }

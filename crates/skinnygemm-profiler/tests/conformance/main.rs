@@ -7,6 +7,7 @@
 mod behaviour;
 mod experts;
 mod invariance;
+mod packing;
 #[path = "../sample/mod.rs"]
 mod sample;
 
@@ -146,6 +147,18 @@ fn trials(subject: Subject, full: bool) -> Vec<Trial> {
     for (i, kind) in invariance::KINDS.into_iter().enumerate().filter(|(i, kind)| is_due(*i, kind.0)) {
         let run = move || Ok(invariance::rows_keep_their_bits(device, kind)?);
         trials.push(Trial::test(format!("{device}::invariance_{i:02}"), run).with_ignored_flag(!subject.present));
+    }
+
+    if device != Device::Cpu && subject.is_main {
+        let mut add = |name: String, test: Box<dyn FnOnce() -> skinnygemm::Result<()> + Send>| {
+            trials.push(
+                Trial::test(format!("{device}::packing_{name}"), || Ok(test()?)).with_ignored_flag(!subject.present),
+            );
+        };
+        for (i, kind) in packing::KINDS.into_iter().enumerate().take(if is_amd_model { 4 } else { usize::MAX }) {
+            add(format!("{i:02}"), Box::new(move || packing::quantizing_agrees(device, kind)));
+        }
+        add("codes".into(), Box::new(move || packing::codes_and_errors_agree(device)));
     }
 
     // The host model multiplies these at the speed of BLAS only, so it runs no other kernel on them.

@@ -45,7 +45,7 @@ fn pick<'a, D>(kind: &str, ordinal: usize, found: &'a Result<Vec<Result<D>>>) ->
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub(crate) enum Access {
     Mutable,
-    /// Written once, by [`Driver::upload`].
+    /// Written only while its weight is made.
     Constant,
 }
 

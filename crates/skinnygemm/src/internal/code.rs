@@ -10,6 +10,8 @@ pub use crate::jit::Source;
 use crate::ops::gather::GatherProblem;
 use crate::plan::Request;
 use crate::target::{Gpu, Processor};
+pub use crate::weight::packing_sources;
+use crate::{Format, View, Weight};
 use crate::{Plan, Target, api, gpu};
 
 /// A kernel, and how a call launches it.
@@ -36,6 +38,11 @@ pub(super) fn gpu_of(target: Target) -> Result<Gpu> {
 /// A card of the same generation with another size.
 pub fn resized(target: Target, multiprocessors: u32) -> Result<Target> {
     gpu_of(target).map(|gpu| Target(Processor::Gpu(Gpu { multiprocessors, ..gpu })))
+}
+
+/// As [`Weight::quantize`], but `None` where the GPU's kernels would leave the array to the host.
+pub fn quantize_on_gpu(array: &View<'_>, format: Format) -> Result<Option<Weight>> {
+    Weight::quantize_on_gpu(array, format, array.device.into())
 }
 
 /// The device code that a plan launches.

@@ -33,6 +33,7 @@ pub(crate) const HEADERS: &[(&str, &str)] = embed![
     "common/walk.h",
     "convert/convert.h",
     "convert/gather.h",
+    "convert/pack.h",
     "epilogue/epilogue.h",
     "epilogue/expert_sum.h",
     "epilogue/split_k.h",

@@ -76,7 +76,7 @@ impl Buffer {
         if let Storage::Lent { owner, .. } = &self.storage { Some(&**owner) } else { None }
     }
 
-    fn allocate(len: usize, device: Device, access: Access) -> Result<Self> {
+    pub(crate) fn allocate(len: usize, device: Device, access: Access) -> Result<Self> {
         let storage = match device.driver()? {
             Some(driver) => Storage::Gpu { driver, address: driver.allocate(len.max(1), access)? },
             None if len < MAPPED_FROM => Storage::Heap(filled_vec(Line([0; 64]), len.div_ceil(64))?),

@@ -66,6 +66,11 @@ impl Outline {
 
     /// Room for `n` of its rows.
     pub(super) fn blank(&self, n: usize) -> Result<Codes> {
+        Ok(Codes { codes: filled_vec(0, n * self.k)?, ..self.blank_grids(n)? })
+    }
+
+    /// The same without the codes themselves, which are on a GPU.
+    pub(super) fn blank_grids(&self, n: usize) -> Result<Codes> {
         let Self { format, k, groups, .. } = *self;
         let (grid, supers) = (n.saturating_mul(groups), n * format.super_groups(k));
         Ok(Codes {
@@ -73,7 +78,7 @@ impl Outline {
             n,
             k,
             groups,
-            codes: filled_vec(0, n * k)?,
+            codes: Vec::new(),
             scales: filled_vec(1.0, grid)?,
             zeros: filled_vec(format.middle_code(), grid)?,
             offsets: filled_vec(0.0, format.addend_type().map_or(0, |_| grid))?,
@@ -118,6 +123,23 @@ impl Codes {
     pub(super) fn outline(&self) -> Outline {
         let Self { format, n, k, groups, .. } = *self;
         Outline { format, n, k, groups, group_index: self.group_index.clone() }
+    }
+
+    /// Takes all but the codes of its rows from those of `from` that start at `first`.
+    pub(super) fn copy_grids(&mut self, from: &Self, first: usize) {
+        fn copy<T: Copy>(to: &mut [T], from: &[T], [first, rows]: [usize; 2]) {
+            to.copy_from_slice(&from[first * (from.len() / rows)..][..to.len()]);
+        }
+        copy(&mut self.zeros, &from.zeros, [first, from.n]);
+        for (to, all) in [
+            (&mut self.scales, &from.scales),
+            (&mut self.offsets, &from.offsets),
+            (&mut self.super_scales, &from.super_scales),
+            (&mut self.super_offsets, &from.super_offsets),
+            (&mut self.globals, &from.globals),
+        ] {
+            copy(to, all, [first, from.n]);
+        }
     }
 
     pub(super) fn group_of(&self, column: usize) -> usize {

@@ -5,10 +5,11 @@ use super::blocks::assemble;
 use super::codes::{Codes, Outline};
 use super::element::Element;
 use super::format::{Format, SCALE_TYPES, Scaling};
+use super::on_gpu::OnGpu;
 use super::regroup::transfer;
 use crate::dtype::DType;
 use crate::error::{Result, ensure, error, list};
-use crate::tensor::{View, filled_vec};
+use crate::tensor::{HostView, View, filled_vec};
 use crate::threads::Pool;
 
 /// The arrays of [`Weight::from_codes`]. With all of them, `value = ((code - zero) * scale + offset) * global_scale`.
@@ -74,13 +75,62 @@ impl<'a> FromCodes<'a> {
 
     /// Checks the arrays and packs them on the device of the codes.
     pub fn build(self) -> Result<Weight> {
-        let pack = |from: Codes| {
+        let pack = |mut from: Codes| {
+            if let Some(weight) = self.pack_on_gpu(&mut from)? {
+                return Ok(weight);
+            }
+            self.import_codes(&mut from)?;
             assemble(&from.outline(), self.codes.device.into(), |first_row, to| {
                 transfer(&from, first_row..first_row + to.n, 0, to, 0);
                 Ok(())
             })
         };
-        self.import().and_then(pack).map_err(|cause| cause.during("from_codes"))
+        self.import_grids().and_then(pack).map_err(|cause| cause.during("from_codes"))
+    }
+
+    fn integer_zeros(&self, format: Format) -> Option<&View<'a>> {
+        self.zeros.as_ref().filter(|_| format.asymmetric)
+    }
+
+    /// `None` leaves the codes to the host: they are there, are act-order, or have a fault that it will name.
+    fn pack_on_gpu(&self, grids: &mut Codes) -> Result<Option<Weight>> {
+        let (element, given, place) = (grids.format.element, self.codes.dtype, self.codes.device.into());
+        let of_type = |dtype| {
+            let mut view = self.codes.clone();
+            view.dtype = dtype;
+            view
+        };
+        // What is looked through for codes that are not legal, and what is packed.
+        let [checked, packed] = match element {
+            _ if grids.format.act_order => return Ok(None),
+            Element::Int(_) if !given.is_float() => [given; 2],
+            Element::Float(dtype) if [dtype, DType::U8].contains(&given) => {
+                [if dtype.is_fp8() { dtype } else { DType::U8 }, DType::U8]
+            }
+            Element::Int(_) | Element::Float(_) | Element::Dense(_) => return Ok(None),
+        }
+        .map(of_type);
+        let (Some(checked), Some(packed)) = (OnGpu::new(&checked, place)?, OnGpu::new(&packed, place)?) else {
+            return Ok(None);
+        };
+        let Some([low, high]) = checked.extremes()? else { return Ok(None) };
+        let (shift, are_legal) = match element {
+            Element::Int(_) => {
+                let range = IntegerRange::read(self.integer_zeros(grids.format), grids, || Ok(low < 0.0))?;
+                (range.shift as u8, range.encode(low).and(range.encode(high)).is_some())
+            }
+            Element::Float(_) | Element::Dense(_) => (0, element.bits() == 8 || high < 16.0),
+        };
+        are_legal.then(|| packed.pack_codes(grids, shift)).transpose()
+    }
+
+    fn import_codes(&self, to: &mut Codes) -> Result<()> {
+        to.codes = filled_vec(0, to.n * to.k)?;
+        match to.format.element {
+            Element::Float(dtype) => read_float_codes(&self.codes, dtype, to),
+            Element::Int(_) => read_integer_codes(&self.codes, self.integer_zeros(to.format), to),
+            Element::Dense(_) => unreachable!("a dense format was refused"),
+        }
     }
 
     /// The format with what the arrays add to it.
@@ -134,7 +184,8 @@ impl<'a> FromCodes<'a> {
         format.check().map(|()| format.for_array(scales))
     }
 
-    fn import(&self) -> Result<Codes> {
+    /// All but the codes and integer zero points.
+    fn import_grids(&self) -> Result<Codes> {
         let scales = as_bits_of(&self.scales, self.format.scale_type.filter(|dtype| dtype.is_float()));
         let (format, (n, k)) = (self.settle(scales.dtype)?, super::matrix_shape("codes", &self.codes)?);
         let groups =
@@ -143,7 +194,7 @@ impl<'a> FromCodes<'a> {
         if let Some(index) = &self.group_index {
             outline = outline.indexed(groups, read_group_index(index, k, groups)?)?;
         }
-        let mut result = outline.blank(n)?;
+        let mut result = outline.blank_grids(n)?;
         let (grid, supers) = (&outline, &Outline { groups: format.super_groups(k), ..outline.clone() });
         for (name, view, dtype, outline, to) in [
             ("scale", Some(&scales), format.scale_type, grid, &mut result.scales),
@@ -161,13 +212,6 @@ impl<'a> FromCodes<'a> {
         }
         if let Some(global) = &self.global_scale {
             result.globals = read_globals(global, n)?;
-        }
-        match format.element {
-            Element::Float(dtype) => read_float_codes(&self.codes, dtype, &mut result)?,
-            Element::Int(_) => {
-                read_integer_codes(&self.codes, self.zeros.as_ref().filter(|_| format.asymmetric), &mut result)?
-            }
-            Element::Dense(_) => unreachable!("a dense format was refused"),
         }
         Ok(result)
     }
@@ -302,32 +346,57 @@ fn read_float_codes(view: &View<'_>, dtype: DType, to: &mut Codes) -> Result<()>
     )
 }
 
-/// Without zero points, codes are signed. With them, both are unsigned unless one of them is negative.
+/// The integers that stand for codes. Without zero points, they are signed. With them, both are unsigned unless one of
+/// them is negative.
+struct IntegerRange {
+    format: Format,
+    shift: f64,
+}
+
+impl IntegerRange {
+    /// Also fills the zero points. `has_negative` is asked about the codes only if those leave it open.
+    fn read(zeros: Option<&View<'_>>, to: &mut Codes, has_negative: impl FnOnce() -> Result<bool>) -> Result<Self> {
+        let (format, zeros) = (to.format, zeros.map(|zeros| read_grid("zeros", zeros, &to.outline())).transpose()?);
+        let signed = match &zeros {
+            Some(zeros) => zeros.iter().any(|&zero| zero < 0.0) || has_negative()?,
+            None => format.zero_type.is_none(),
+        };
+        let range = Self { format, shift: if signed { format.middle_code().into() } else { 0.0 } };
+        for (i, (slot, &zero)) in to.zeros.iter_mut().zip(zeros.iter().flatten()).enumerate() {
+            let (row, group) = (i / to.groups, i % to.groups);
+            let outside = || error!(InvalidArgument, "zeros[{row}, {group}] is {}", range.outside(zero));
+            *slot = range.encode(zero).ok_or_else(outside)?;
+        }
+        Ok(range)
+    }
+
+    fn encode(&self, value: f64) -> Option<u8> {
+        (0.0..=self.format.element.largest_value())
+            .contains(&(value + self.shift))
+            .then_some((value + self.shift) as u8)
+    }
+
+    fn outside(&self, value: f64) -> String {
+        let (Self { format, shift }, most) = (self, self.format.element.largest_value());
+        let rule = if format.asymmetric {
+            "codes and zeros are all signed or all unsigned"
+        } else if format.zero_type.is_some() {
+            "with real zero points, codes are unsigned"
+        } else {
+            "without zeros, codes are signed"
+        };
+        format!("{value}, outside {} to {} for {} ({rule})", 0.0 - shift, most - shift, format.element)
+    }
+}
+
 fn read_integer_codes(view: &View<'_>, zeros: Option<&View<'_>>, to: &mut Codes) -> Result<()> {
-    let format = to.format;
-    ensure!(!view.dtype.is_float(), InvalidType, "codes are {}, but {format} needs integers", view.dtype);
-    let zeros = zeros.map(|zeros| read_grid("zeros", zeros, &to.outline())).transpose()?;
-    let mut signed = zeros.as_ref().map_or(format.zero_type.is_none(), |zeros| zeros.iter().any(|&zero| zero < 0.0));
-    if !signed && zeros.is_some() && view.dtype.integer_range().is_some_and(|range| range.0 < 0) {
-        view.on_host(|codes| {
-            (0..to.n).for_each(|row| codes.scan(row, |_, values| signed |= values.iter().any(|&code| code < 0.0)));
-            Ok(())
-        })?;
-    }
-    let (shift, most) = (if signed { format.middle_code().into() } else { 0.0 }, format.element.largest_value());
-    let rule = if zeros.is_some() {
-        "codes and zeros are all signed or all unsigned"
-    } else if format.zero_type.is_some() {
-        "with real zero points, codes are unsigned"
-    } else {
-        "without zeros, codes are signed"
+    ensure!(!view.dtype.is_float(), InvalidType, "codes are {}, but {} needs integers", view.dtype, to.format);
+    let rows = if view.dtype.integer_range().is_some_and(|range| range.0 < 0) { to.n } else { 0 };
+    let has_negative = |codes: HostView<'_>| {
+        let mut found = false;
+        (0..rows).for_each(|row| codes.scan(row, |_, values| found |= values.iter().any(|&code| code < 0.0)));
+        Ok(found)
     };
-    let outside =
-        |value: f64| format!("{value}, outside {} to {} for {} ({rule})", 0.0 - shift, most - shift, format.element);
-    let encode = |value: f64| (0.0..=most).contains(&(value + shift)).then_some((value + shift) as u8);
-    for (i, (slot, &zero)) in to.zeros.iter_mut().zip(zeros.iter().flatten()).enumerate() {
-        let (row, group) = (i / to.groups, i % to.groups);
-        *slot = encode(zero).ok_or_else(|| error!(InvalidArgument, "zeros[{row}, {group}] is {}", outside(zero)))?;
-    }
-    read_codes(view, to, encode, outside)
+    let range = IntegerRange::read(zeros, to, || if rows > 0 { view.on_host(has_negative) } else { Ok(false) })?;
+    read_codes(view, to, |value| range.encode(value), |value| range.outside(value))
 }

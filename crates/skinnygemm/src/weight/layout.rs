@@ -220,22 +220,34 @@ impl Layout {
         self.ranges(rows).map(|range| &bytes[range]).into()
     }
 
-    /// The share of each block of `rows`, a whole number of strips. Rows that hold nothing have none.
-    pub(super) fn blocks<'a>(
+    /// The share of each of some ranges of rows, which start at strips, rise, and do not meet in one.
+    pub(super) fn shares<'a>(
         &self,
         mut bytes: &'a mut [u8],
-        rows: usize,
+        rows: impl Iterator<Item = Range<usize>>,
     ) -> impl Iterator<Item = Planes<&'a mut [u8]>> {
-        let (n, mut at) = (self.strips * STRIP_ROWS, 0);
-        let mut planes = self.ranges(0..n).map(|range| {
+        let mut at = 0;
+        // What is left of each plane, and where that starts.
+        let mut planes = self.ranges(0..self.strips * STRIP_ROWS).map(|range| {
             let (skipped, end) = (range.start - at, range.end - at);
             at = range.end;
-            &mut bytes.split_off_mut(..end).expect("the planes are in order")[skipped..]
+            (&mut bytes.split_off_mut(..end).expect("the planes are in order")[skipped..], range.start)
         });
-        let n = if planes.iter().all(|plane| plane.is_empty()) { 0 } else { n };
-        (0..n).step_by(rows).map(move |first| {
-            let ranges = self.ranges(first..first + rows);
-            std::array::from_fn(|i| planes[i].split_off_mut(..ranges[i].len()).expect("the plane has the rows")).into()
+        rows.map(move |rows| {
+            let ranges = self.ranges(rows);
+            let take = |i: usize| {
+                let ((rest, at), range) = (&mut planes[i], &ranges[i]);
+                let start = std::mem::replace(at, range.end);
+                &mut rest.split_off_mut(..range.end - start).expect("the plane has the rows")[range.start - start..]
+            };
+            std::array::from_fn(take).into()
         })
+    }
+
+    /// The share of each block of `rows`, a whole number of strips. Rows that hold nothing have none.
+    pub(super) fn blocks<'a>(&self, bytes: &'a mut [u8], rows: usize) -> impl Iterator<Item = Planes<&'a mut [u8]>> {
+        let n = self.strips * STRIP_ROWS;
+        let n = if self.ranges(0..n).iter().all(Range::is_empty) { 0 } else { n };
+        self.shares(bytes, (0..n).step_by(rows).map(move |first| first..first + rows))
     }
 }

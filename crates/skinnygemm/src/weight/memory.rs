@@ -30,6 +30,10 @@ impl Placement {
         Self::staged_for(self.reader)
     }
 
+    pub(super) fn is_for(self, device: Device) -> bool {
+        self.reader == device
+    }
+
     pub(super) fn style(self) -> Result<Style> {
         Style::of(self.reader)
     }

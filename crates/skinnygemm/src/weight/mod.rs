@@ -11,6 +11,7 @@ mod import;
 mod layout;
 mod magnitudes;
 mod memory;
+mod on_gpu;
 mod pack;
 mod packing;
 mod parts;
@@ -33,12 +34,14 @@ pub use import::FromCodes;
 pub(crate) use layout::{Layout, STRIP_ROWS};
 pub(crate) use magnitudes::Magnitudes;
 pub use memory::Placement;
+pub use on_gpu::packing_sources;
 pub use packing::Packing;
 pub use plain::{read_codes, read_floats};
 pub(crate) use saved::{read_experts, read_header};
 
 use self::blocks::Unpacker;
 use self::layout::Order;
+use self::on_gpu::OnGpu;
 use crate::driver::Access;
 use crate::error::{Result, ensure, error};
 use crate::limits::MOST_SIZE;
@@ -91,9 +94,19 @@ impl Weight {
     }
 
     pub(crate) fn quantize_for(array: &View<'_>, format: Format, place: Placement) -> Result<Self> {
+        Self::quantize_on_gpu(array, format, place)?.map_or_else(|| Self::quantize_on_host(array, format, place), Ok)
+    }
+
+    /// `None` for an array that it leaves to the host.
+    pub(crate) fn quantize_on_gpu(array: &View<'_>, format: Format, place: Placement) -> Result<Option<Self>> {
+        let on_gpu = if array.dtype.is_float() { OnGpu::new(array, place)? } else { None };
+        on_gpu.map_or(Ok(None), |array| array.quantize(format))
+    }
+
+    fn quantize_on_host(array: &View<'_>, format: Format, place: Placement) -> Result<Self> {
         if let &[count, _, _] = array.shape() {
             let expert = |i, place| {
-                Self::quantize_for(&array.at(i), format, place).map_err(|it| it.during(&format!("expert {i}")))
+                Self::quantize_on_host(&array.at(i), format, place).map_err(|it| it.during(&format!("expert {i}")))
             };
             return Self::build_stack(count, place, expert);
         }

@@ -3,7 +3,7 @@
 use super::blocks::assemble;
 use super::codes::{Codes, Outline};
 use super::format::Format;
-use super::{Placement, Weight};
+use super::{Element, Placement, Weight};
 use crate::dtype::DType;
 use crate::error::{Result, ensure};
 use crate::tensor::{HostView, filled_vec};
@@ -11,9 +11,15 @@ use crate::threads::Pool;
 
 /// The least and greatest of some values.
 #[derive(Clone, Copy)]
-struct Range {
+pub(super) struct Range {
     low: f64,
     high: f64,
+}
+
+impl From<[f32; 2]> for Range {
+    fn from([low, high]: [f32; 2]) -> Self {
+        Self { low: low.into(), high: high.into() }
+    }
 }
 
 impl Range {
@@ -65,7 +71,7 @@ fn store(wanted: &[f64], (format, dtype): (Format, DType), up: bool, to: &mut [f
 }
 
 /// Chooses the scales, zero points and offsets of a row. Scales are rounded up, so that no value is clipped.
-fn choose_grid(ranges: &[Range], global: f64, to: &mut Codes, row: usize) -> Result<()> {
+pub(super) fn choose_grid(ranges: &[Range], global: f64, to: &mut Codes, row: usize) -> Result<()> {
     let (format, scale_type) = (to.format, to.format.scale_type.expect("it is settled"));
     let (own, first_super) = (row * to.groups..(row + 1) * to.groups, row * format.super_groups(to.k));
     if let Some(dtype) = format.offset_type {
@@ -104,20 +110,49 @@ fn choose_grid(ranges: &[Range], global: f64, to: &mut Codes, row: usize) -> Res
     Ok(())
 }
 
-fn round_row(values: &[f64], global: f64, to: &mut Codes, row: usize) {
-    let (format, group_len) = (to.format, to.format.group_len(to.k));
-    let (element, most) = (format.element, format.element.largest_value());
-    for (group, values) in values.chunks(group_len).enumerate() {
-        let (i, scale) = (row * to.groups + group, f64::from(to.scale(row, group)));
-        let (zero, offset) = match format.zero_type {
-            Some(_) => (f64::from(to.offsets[i]), 0.0),
-            None => (f64::from(to.zeros[i]), to.offset(row, group) * global),
+/// All that turns a group's values into codes: `(value - offset · global) / (scale · global) + zero`.
+#[derive(Clone, Copy, Default, bytemuck::Pod, bytemuck::Zeroable)]
+#[repr(C)]
+pub(super) struct Rounding {
+    scale: f32,
+    zero: f32,
+    offset: f32,
+    global: f32,
+}
+
+impl Rounding {
+    /// `global` is a value of f32.
+    pub(super) fn of(codes: &Codes, row: usize, group: usize, global: f64) -> Self {
+        let i = row * codes.groups + group;
+        let (zero, offset) = match codes.format.zero_type {
+            Some(_) => (codes.offsets[i], 0.0),
+            None => (codes.zeros[i].into(), codes.offset(row, group) as f32),
         };
-        let (divisor, codes) =
-            (if scale > 0.0 { scale * global } else { 1.0 }, &mut to.codes[row * to.k + group * group_len..]);
+        Self { scale: codes.scale(row, group), zero, offset, global: global as f32 }
+    }
+
+    /// What is taken off a value, and what it is then divided by.
+    fn terms(self) -> [f64; 2] {
+        let [scale, offset, global] = [self.scale, self.offset, self.global].map(f64::from);
+        [offset * global, if scale > 0.0 { scale * global } else { 1.0 }]
+    }
+
+    /// Whether the nearest code to a value near the end of f32's range may lie past that end.
+    pub(super) fn may_overflow(self, element: Element) -> bool {
+        let [offset, divisor] = self.terms();
+        element.largest_value() * divisor + offset.abs() > f32::MAX.into()
+    }
+}
+
+fn round_row(values: &[f64], global: f64, to: &mut Codes, row: usize) {
+    let (element, group_len) = (to.format.element, to.format.group_len(to.k));
+    for (group, values) in values.chunks(group_len).enumerate() {
+        let rounding = Rounding::of(to, row, group, global);
+        let ([offset, divisor], zero) = (rounding.terms(), f64::from(rounding.zero));
+        let codes = &mut to.codes[row * to.k + group * group_len..];
         element.round(values.iter().map(|value| (value - offset) / divisor), zero, codes);
-        // The nearest code to a value near the end of f32's range may lie past that end. The one before it does not.
-        if most * divisor + offset.abs() > f32::MAX.into() {
+        // The code before one that lies past the end of f32's range does not.
+        if rounding.may_overflow(element) {
             for (code, &value) in codes.iter_mut().zip(values) {
                 let steps = f64::from(element.value(*code)) - zero;
                 if ((steps * divisor + offset) as f32).is_infinite() && (value as f32).is_finite() {
@@ -142,7 +177,7 @@ fn read_finite(array: HostView<'_>, row: usize, k: usize) -> Result<Vec<f64>> {
     Ok(values)
 }
 
-/// The range of the values that share each scale, as `[n, groups]`.
+/// The range of each group, as `[n, groups]`.
 fn ranges(array: HostView<'_>, n: usize, k: usize, format: Format) -> Result<Vec<Range>> {
     let groups = format.groups(k);
     let mut ranges = filled_vec(Range::EMPTY, n * groups)?;
@@ -152,12 +187,6 @@ fn ranges(array: HostView<'_>, n: usize, k: usize, format: Format) -> Result<Vec
         }
         Ok(())
     })?;
-    for block in ranges.chunks_mut(format.rows_per_scale().saturating_mul(groups).max(1)) {
-        for group in 0..groups {
-            let all = block[group..].iter().step_by(groups).copied().fold(Range::EMPTY, Range::join);
-            block[group..].iter_mut().step_by(groups).for_each(|range| *range = all);
-        }
-    }
     Ok(ranges)
 }
 
@@ -168,6 +197,25 @@ fn global_scale(ranges: &[Range], format: Format) -> f64 {
     if largest > 0.0 { DType::F32.round_up(largest / top * (1.0 + f64::EPSILON * 4.0)) } else { 1.0 }
 }
 
+/// Joins the `[n, groups]` ranges of rows that share their scales, and gives the global scale, or 1.
+pub(super) fn share(ranges: &mut [Range], format: Format, groups: usize) -> Result<f64> {
+    for block in ranges.chunks_mut(format.rows_per_scale().saturating_mul(groups).max(1)) {
+        for group in 0..groups {
+            let all = block[group..].iter().step_by(groups).copied().fold(Range::EMPTY, Range::join);
+            block[group..].iter_mut().step_by(groups).for_each(|range| *range = all);
+        }
+    }
+    let global = if format.global_scale { global_scale(ranges, format) } else { 1.0 };
+    ensure!(global.is_finite(), InvalidArgument, "the values need a global scale beyond the range of f32");
+    Ok(global)
+}
+
+/// With the types that an array of `dtype` gives it.
+pub(super) fn settled(format: Format, dtype: DType) -> Result<Format> {
+    ensure!(!format.act_order, InvalidArgument, "{format} needs an index of groups; give one to from_codes");
+    Ok(format.for_array(if dtype.size() == 2 { dtype } else { DType::F32 }))
+}
+
 /// `array` is `[n, k]` of `dtype`.
 pub(super) fn quantize(
     array: HostView<'_>,
@@ -176,11 +224,9 @@ pub(super) fn quantize(
     format: Format,
     place: Placement,
 ) -> Result<Weight> {
-    ensure!(!format.act_order, InvalidArgument, "{format} needs an index of groups; give one to from_codes");
-    let format = format.for_array(if dtype.size() == 2 { dtype } else { DType::F32 });
-    let ranges = ranges(array, n, k, format)?;
-    let global = if format.global_scale { global_scale(&ranges, format) } else { 1.0 };
-    ensure!(global.is_finite(), InvalidArgument, "the values need a global scale beyond the range of f32");
+    let format = settled(format, dtype)?;
+    let mut ranges = ranges(array, n, k, format)?;
+    let global = share(&mut ranges, format, format.groups(k))?;
     assemble(&Outline::new(format, n, k)?, place, |first_row, codes| {
         let mut values = filled_vec(0.0, k)?;
         for row in 0..codes.n {

@@ -171,7 +171,7 @@ impl Mainloop {
     pub(crate) fn constants(&self, pipeline: &'static str, [warps, stages, early]: [u32; 3]) -> MainloopConstants {
         let knows_weight = match self.problem.form() {
             Form::Plain => borrowed(&self.problem).is_none(),
-            Form::Summed => true,
+            Form::Summed => requirements::weight_has_vectors(&self.problem),
             Form::Pairs | Form::Sorted => false,
         };
         MainloopConstants {

@@ -1,0 +1,119 @@
+// Makes a weight of an array that is on the GPU: one kernel finds the range of each group, and one rounds and packs.
+//
+// The host chooses the scales in between. Rounding is done in f64, step for step as `weight::quantize` does it, so the
+// codes are the same.
+#pragma once
+
+#include "common/casts.h"
+#include "format/packed.h"
+
+namespace sg {
+
+// Mirrors `weight::quantize::Rounding`. A code is (value - offset · global) / (scale · global) + zero.
+struct alignas(16) Rounding {
+  float scale, zero, offset, global;
+};
+
+// Mirrors `weight::on_gpu::PackArgs`.
+struct PackArgs {
+  // The array is [experts, n, k], with strides in bytes.
+  const u8* array;
+  i64 strides[3];
+  // [experts, n, groups]: the least and the greatest value of each group, or its `Rounding`.
+  u8* groups;
+  // The planes of the weight, and the bytes of one of their strips, or of a dense row.
+  u8 *codes, *high;
+  i64 pitch, high_pitch;
+  // The threads that have work.
+  u64 items;
+  u32 n, k, expert_rows, group_len, row_groups;
+  // What turns the values of an array of codes into codes.
+  u32 shift;
+
+  template <Type kType>
+  SG_DEVICE float at(u32 expert, u32 row, u32 column) const {
+    return load_as_float<kType>(array + expert * strides[0] + row * strides[1] + column * strides[2]);
+  }
+};
+
+template <class C>
+SG_DEVICE u64 own_item() {
+  grid_dependency_wait();
+  return u64(block_x()) * (C::kWarps * kLanes) + thread_index();
+}
+
+// A thread takes a group. Both ends are NaN if a value is not finite.
+template <class C>
+SG_DEVICE void ranges(const PackArgs& args) {
+  const u64 item = own_item<C>(), row = item / args.row_groups;
+  if (item >= args.items) return;
+  const u32 first = item % args.row_groups * args.group_len, expert = row / args.n, own_row = row % args.n;
+  float low = as_float(0x7f800000), high = -low, poison = 0;
+  for (u32 column = first; column < min(first + args.group_len, args.k); column++) {
+    const float value = args.at<C::kFrom>(expert, own_row, column);
+    low = value < low ? value : low, high = value > high ? value : high, poison += value * 0;
+  }
+  store(args.groups + item * 8, poison == 0 ? as_bits(low) | u64(as_bits(high)) << 32 : ~u64(0));
+}
+
+template <class C>
+SG_DEVICE u32 code_at(const PackArgs& args, u32 expert, u32 row, u32 column) {
+  const float value = args.at<C::kFrom>(expert, row, column);
+  if constexpr (!C::kRounds) return int(value) + args.shift;
+  const u64 group = (u64(expert) * args.n + row) * args.row_groups + column / args.group_len;
+  const Rounding it = load<Rounding>(args.groups + group * sizeof(Rounding));
+  const double divisor = it.scale > 0 ? double(it.scale) * it.global : 1;
+  const double steps = (value - double(it.offset) * it.global) / divisor;
+  if constexpr (is_small_float(C::kCode)) return from_float<C::kCode>(to_odd(steps));
+  // Adding 1.5 · 2⁵² rounds to the nearest integer, ties to even, and leaves it in the low bits.
+  const double zero = it.zero, most = ((1 << C::kBits) - 1) - zero;
+  return as_bits((steps < -zero ? -zero : steps > most ? most : steps) + 0x1.8p52 + zero) & 0xff;
+}
+
+// A thread takes a vector of a strip, which is a lane's share of a code tile, or else part of the gap behind those.
+template <class C>
+SG_DEVICE void pack_codes(const PackArgs& args) {
+  using P = Packed<C>;
+  const u64 item = own_item<C>(), vectors = args.pitch / sizeof(Vector), strip = item / vectors;
+  if (item >= args.items) return;
+  const u32 tile = item % vectors / kLanes, lane = item % vectors % kLanes, strips = divide_up(args.expert_rows, kStripRows);
+  const u32 expert = strip / strips, first_row = strip % strips * kStripRows + lane / 4;
+  Vector words = {};
+  u32 high[2] = {};
+  SG_UNROLL
+  for (u32 word = 0; word < 4; word++) {
+    SG_NO_UNROLL
+    for (u32 i = 0; i < 2 * P::kPairsPerWord; i++) {
+      const u32 pair = word * P::kPairsPerWord + i / 2, bit = i / 2 * P::kWordBits + i % 2 * 16;
+      const u32 row = first_row + pair % 2 * 8, column = tile * P::kTileColumns + pair / 2 * 8 + lane % 4 * 2 + i % 2;
+      const u32 code = row < args.n && column < args.k ? code_at<C>(args, expert, row, column) : 0;
+      words.word[word] |= code % (1 << P::kWordBits) << bit;
+      high[0] |= (code >> 4 & 1) << (bit + word), high[1] |= (code >> 5 & 1) << (bit + word);
+    }
+  }
+  // The order of the words in memory is its own inverse.
+  CodeTile<C> stored;
+  stored.take(words);
+  store(args.codes + item * sizeof(Vector), stored.words);
+  SG_UNROLL
+  for (int bit = 0; bit < int(P::kHighBits); bit++)
+    if (tile * P::kTileColumns < args.k)
+      store(args.high + strip * args.high_pitch + u64(tile) * P::kHighTileBytes + (bit * kLanes + lane) * 4, high[bit]);
+}
+
+// A thread takes a vector of a row. All that pads the rows and the experts is zero.
+template <class C>
+SG_DEVICE void pack_dense(const PackArgs& args) {
+  constexpr u32 kSize = size_of(C::kCode), kCount = sizeof(Vector) / kSize;
+  const u64 item = own_item<C>(), vectors = args.pitch / sizeof(Vector), row = item / vectors;
+  if (item >= args.items) return;
+  const u32 first = item % vectors * kCount, expert = row / args.expert_rows, own_row = row % args.expert_rows;
+  Elements<kSize, kCount> elements;
+  SG_UNROLL
+  for (u32 i = 0; i < kCount; i++)
+    if (own_row < args.n && first + i < args.k)
+      elements.set(i, from_float<C::kCode>(args.at<C::kFrom>(expert, own_row, first + i)));
+  elements.store_to(args.codes + item * sizeof(Vector));
+}
+
+}  // namespace sg
