@@ -1,6 +1,7 @@
 //! What the tools need to plan calls that have no operands.
 
 use crate::error::Result;
+use crate::ops::{Form, Problem};
 pub use crate::ops::{Routes, Signature, Traits};
 use crate::plan::Request;
 use crate::{DType, Device, Format, Plan, Target, api, gpu};
@@ -24,16 +25,20 @@ impl Planner<'_> {
         Self { target, device: None, kernel: None, strict: false }
     }
 
+    /// What the kernels get of a call with contiguous operands.
+    pub(super) fn problem(&self, signature: &Signature) -> Result<Problem> {
+        let problem = signature.problem()?;
+        let is_sorted = problem.routed.is_some() && !api::runs_unsorted(&problem, self.target, self.kernel);
+        Ok(if is_sorted { problem.into_sorted(self.target) } else { problem })
+    }
+
     /// The plan of a call with contiguous operands.
     pub fn explain(&self, signature: &Signature) -> Result<Plan> {
         let request = Request { kernel: self.kernel.map(String::from), strict: self.strict };
-        let problem = signature.problem()?;
-        if problem.routed.is_none() || api::runs_unsorted(&problem, self.target, self.kernel) {
-            return api::explain(&problem, self.target, self.device, &request);
-        }
-        let problem = problem.into_sorted(self.target);
+        let problem = self.problem(signature)?;
         let mut plan = api::explain(&problem, self.target, self.device, &request)?;
-        for (source, grid) in self.target.is_gpu().then(|| gpu::launches_around(&problem)).into_iter().flatten() {
+        let has_more = self.target.is_gpu() && problem.form() == Form::Sorted;
+        for (source, grid) in has_more.then(|| gpu::launches_around(&problem)).into_iter().flatten() {
             plan.sources.push(source);
             plan.grids.push(grid);
         }
