@@ -1,6 +1,7 @@
 //! What the tools need to fit the cost models of the GPU kernels.
 
 use super::code::gpu_of;
+use super::planning::Planner;
 use crate::error::Result;
 use crate::gpu::{self, cost};
 use crate::ops::Signature;
@@ -27,7 +28,7 @@ pub fn table_text(values: &[f64]) -> String {
 
 /// Each candidate for a call with contiguous operands, as a value of the `kernel` option, with its cost model.
 pub fn models(signature: &Signature, target: Target) -> Result<Vec<(String, CostModel)>> {
-    let (problem, mut models) = (gpu_of(target).and_then(|_| signature.problem())?, Vec::new());
+    let (problem, mut models) = (gpu_of(target).and_then(|_| Planner::new(target).problem(signature))?, Vec::new());
     for kernel in gpu::LINEAR {
         for candidate in kernel.candidates(&problem, &target).unwrap_or_default() {
             let name = format!("{}:{}", kernel.name(), candidate.config);

@@ -11,7 +11,7 @@ use super::quantize::{self, Range, Rounding};
 use super::{Element, Format, Magnitudes, Packing, Placement, Weight, pack};
 use crate::driver::{Access, Driver, Grid};
 use crate::dtype::DType;
-use crate::error::Result;
+use crate::error::{Result, ensure};
 use crate::jit::{Source, constants};
 use crate::limits::{MOST_EXPERTS, MOST_SIZE};
 use crate::tensor::{Buffer, Stream, View, filled_vec};
@@ -247,18 +247,17 @@ impl<'a> OnGpu<'a> {
         else {
             return Ok(None);
         };
+        let most = format.element.largest_value();
         let choose = |[expert, first]: [usize; 2], codes: &mut Codes, roundings: &mut [Rounding]| {
             for (row, roundings) in roundings.chunks_mut(outline.groups).enumerate() {
                 let own = &ranges[(expert * n + first + row) * outline.groups..][..outline.groups];
                 quantize::choose_grid(own, globals[expert], codes, row)?;
                 (0..).zip(roundings).for_each(|(group, to)| *to = Rounding::of(codes, row, group, globals[expert]));
             }
+            ensure!(!roundings.iter().any(|it| it.may_overflow(most)), Declined, "a code may overflow");
             Ok(())
         };
         let Ok((packing, rest)) = self.pack_grids(&outline, &mut roundings, choose) else { return Ok(None) };
-        if roundings.iter().any(|rounding| rounding.may_overflow(format.element)) {
-            return Ok(None);
-        }
         let table = Buffer::new(size_of_val(&roundings[..]), self.array.device)?;
         // SAFETY: the buffer is new, and has these bytes.
         unsafe { self.driver.upload(table.address(), bytemuck::cast_slice(&roundings)) }?;

@@ -3,7 +3,7 @@
 use super::blocks::assemble;
 use super::codes::{Codes, Outline};
 use super::format::Format;
-use super::{Element, Placement, Weight};
+use super::{Placement, Weight};
 use crate::dtype::DType;
 use crate::error::{Result, ensure};
 use crate::tensor::{HostView, filled_vec};
@@ -138,21 +138,22 @@ impl Rounding {
     }
 
     /// Whether the nearest code to a value near the end of f32's range may lie past that end.
-    pub(super) fn may_overflow(self, element: Element) -> bool {
+    pub(super) fn may_overflow(self, largest_code: f64) -> bool {
         let [offset, divisor] = self.terms();
-        element.largest_value() * divisor + offset.abs() > f32::MAX.into()
+        largest_code * divisor + offset.abs() > f32::MAX.into()
     }
 }
 
 fn round_row(values: &[f64], global: f64, to: &mut Codes, row: usize) {
     let (element, group_len) = (to.format.element, to.format.group_len(to.k));
+    let most = element.largest_value();
     for (group, values) in values.chunks(group_len).enumerate() {
         let rounding = Rounding::of(to, row, group, global);
         let ([offset, divisor], zero) = (rounding.terms(), f64::from(rounding.zero));
         let codes = &mut to.codes[row * to.k + group * group_len..];
         element.round(values.iter().map(|value| (value - offset) / divisor), zero, codes);
         // The code before one that lies past the end of f32's range does not.
-        if rounding.may_overflow(element) {
+        if rounding.may_overflow(most) {
             for (code, &value) in codes.iter_mut().zip(values) {
                 let steps = f64::from(element.value(*code)) - zero;
                 if ((steps * divisor + offset) as f32).is_infinite() && (value as f32).is_finite() {
