@@ -99,6 +99,21 @@ pub fn experts_of_bytes(bytes: &[u8]) -> Result<Option<usize>> {
     Ok(weight::read_experts(bytes)?.map(|experts| experts.len()))
 }
 
+/// If the bytes are those of a saved stack: the length of each expert's. Those end the bytes, one after the other, and
+/// each is a saved weight.
+pub fn expert_lengths(bytes: &[u8]) -> Result<Option<Vec<usize>>> {
+    Ok(weight::read_experts(bytes)?.map(|experts| experts.iter().map(|it| it.len()).collect()))
+}
+
+/// As [`Weight::concat`], for one expert of a [`stack`]. Per-tensor scales become those of rows even where they are
+/// equal, so that experts whose parts have the same formats get the same format.
+pub fn concat_expert(parts: &[Weight], place: Placement) -> Result<Weight> {
+    let key = |it: &Weight| (it.shape()[1], it.format().element(), it.experts());
+    let fits = !parts.is_empty() && parts.iter().all(|it| key(it) == key(&parts[0]) && it.experts().is_none());
+    ensure!(fits, InvalidArgument, "the parts are {parts:?}; they must be matrices of one K and element");
+    Weight::join_rows(&Vec::from_iter(parts), false, place)
+}
+
 /// Makes a stack of `count` experts. `make` is asked for each in turn, with the place to make it for, so that they
 /// never all exist beside the stack, unless they are act-order. They must have the same shape and format.
 pub fn stack(count: usize, place: Placement, make: impl Fn(usize, Placement) -> Result<Weight>) -> Result<Weight> {

@@ -89,6 +89,11 @@ impl Weight {
 
     /// There is at least one, and all have the same K and element.
     pub(crate) fn join_matrices(weights: &[&Self], place: Placement) -> Result<Self> {
+        Self::join_rows(weights, true, place)
+    }
+
+    /// Only with `may_share` do equal per-tensor scales stay one scale.
+    pub(crate) fn join_rows(weights: &[&Self], may_share: bool, place: Placement) -> Result<Self> {
         let first = weights[0];
         if first.format().scaling.is_none() {
             let n = weights.iter().map(|weight| weight.shape()[0]).sum();
@@ -99,6 +104,7 @@ impl Weight {
         let tops: Vec<_> =
             tops.map(|top| top.map(|(it, _)| (it.scales, it.zeros, it.offsets))).collect::<Result<_>>()?;
         let outlines: Vec<_> = parts.iter().map(|part| &part.outline).collect();
-        repack(&parts, [0, 0], &Outline::joined(&outlines, tops.iter().all(|top| *top == tops[0]))?, place)
+        let one_scale = may_share && tops.iter().all(|top| *top == tops[0]);
+        repack(&parts, [0, 0], &Outline::joined(&outlines, one_scale)?, place)
     }
 }
