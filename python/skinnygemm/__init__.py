@@ -46,6 +46,7 @@ from skinnygemm._errors import (
     UnknownLayerError,
 )
 from skinnygemm._explain import explain
+from skinnygemm._stored_experts import ExpertLayer, StoredStack
 
 if TYPE_CHECKING:
     from skinnygemm import torch as torch
@@ -58,10 +59,12 @@ __all__ = [
     "CheckpointWarning",
     "DeviceError",
     "Error",
+    "ExpertLayer",
     "Format",
     "OutOfMemoryError",
     "PerformanceWarning",
     "Plan",
+    "StoredStack",
     "Swiglu",
     "UnknownLayerError",
     "Weight",

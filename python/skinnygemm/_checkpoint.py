@@ -1,8 +1,7 @@
 """Models in files, or in tensors that have been read from them."""
 
-import difflib
+import functools
 import json
-import operator
 import os
 import warnings
 from collections.abc import Iterator, Mapping
@@ -10,25 +9,9 @@ from typing import Any
 
 import numpy.typing as npt
 
-from skinnygemm import _core
-from skinnygemm._errors import ArgumentError, ArgumentTypeError, CheckpointWarning, UnknownLayerError
-
-# Comparing a name with more than this many takes too long for a hint.
-_MOST_COMPARED = 2000
-
-
-def _ends(what: str, part: slice | None, size: int) -> list[int]:
-    """Python would clip a slice that reaches too far, and hide the mistake."""
-    part = slice(None) if part is None else part
-    try:
-        start = 0 if part.start is None else operator.index(part.start)
-        stop = size if part.stop is None else operator.index(part.stop)
-        step = part.step
-    except (AttributeError, TypeError):
-        raise ArgumentTypeError(f"weight: {what} is {part!r}; it must be a slice of integers") from None
-    if step not in (None, 1) or not 0 <= start < stop <= size:
-        raise ArgumentError(f"weight: {what} is {part!r}; it must have 0 <= start < stop <= {size}, and no step")
-    return [start, stop]
+from skinnygemm import _core, _selection
+from skinnygemm._errors import ArgumentTypeError, CheckpointWarning, UnknownLayerError
+from skinnygemm._stored_experts import ByName, ExpertLayer, StoredStack
 
 
 class Checkpoint(Mapping[str, _core.Weight]):
@@ -53,10 +36,11 @@ class Checkpoint(Mapping[str, _core.Weight]):
             warnings.warn(warning, CheckpointWarning, stacklevel=4)
 
     def _known(self, name: str) -> str:
-        if name not in self:
-            near = difflib.get_close_matches(str(name)[:200], list(self)[:_MOST_COMPARED], 1, 0)
-            raise UnknownLayerError(f"{self._model!r} has no layer {name!r}; its layers have names such as {near[0]!r}")
-        return name
+        if name in self:
+            return name
+        if name in self.stacks:
+            raise UnknownLayerError(f"{self._model!r}: {name!r} is a stack of experts; use stacks[{name!r}].weight()")
+        raise _selection.unknown(self._model, "layer", name, self)
 
     def _read(self, name: str, device: Any, part: list[int] | None = None) -> _core.Weight:
         weight, warning = self._files.weight(self._known(name), device, part)
@@ -71,7 +55,7 @@ class Checkpoint(Mapping[str, _core.Weight]):
         if rows is None and columns is None:
             return self._read(name, device)
         n, k = self.shape(name)
-        return self._read(name, device, _ends("rows", rows, n) + _ends("columns", columns, k))
+        return self._read(name, device, _selection.ends("rows", rows, n) + _selection.ends("columns", columns, k))
 
     def bias(self, name: str) -> npt.NDArray[Any] | None:
         """A layer's bias as a NumPy array of its stored type, or None if it has none."""
@@ -80,6 +64,23 @@ class Checkpoint(Mapping[str, _core.Weight]):
     def shape(self, name: str) -> tuple[int, int]:
         """A layer's ``(N, K)``, without reading it."""
         return self._shapes[self._known(name)]
+
+    @functools.cached_property
+    def stacks(self) -> Mapping[str, StoredStack]:
+        """Each projection of each layer's experts, by name. The single experts are also among the layers."""
+        files = self._files
+        return ByName(self._model, "stack", files.stack_names(), lambda name: StoredStack(files.stack(name)))
+
+    @functools.cached_property
+    def expert_layers(self) -> Mapping[str, ExpertLayer]:
+        """Its mixture-of-experts layers, by name. Looking one up is an error if its stacks do not fit together."""
+        files, names = self._files, self._files.expert_layer_names()
+        return ByName(self._model, "expert layer", names, lambda name: ExpertLayer(files.expert_layer(name)))
+
+    @property
+    def top_k(self) -> int | None:
+        """The number of experts that each token uses, if config.json or the GGUF metadata says."""
+        return self._files.top_k()
 
     def __getitem__(self, name: str) -> _core.Weight:
         return self._read(name, "cpu")
@@ -108,6 +109,7 @@ def load(path_or_hub_id: str | os.PathLike[str]) -> Checkpoint:
     """Open a safetensors, GGUF or ONNX model: a file, a folder, ``owner/name`` on the hub, or ``owner/name:FILE``.
 
     The result maps each linear layer's name to its ``Weight``. Files are mapped, and nothing is requantized.
+    Its ``expert_layers`` and ``stacks`` give the experts of a mixture as stacks.
     """
     return Checkpoint(path_or_hub_id)
 

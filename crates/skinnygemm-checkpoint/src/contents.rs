@@ -12,4 +12,6 @@ pub(crate) struct Contents {
     pub warnings: Vec<String>,
     /// How many of the warnings, at their end, are about plain tensors that may be layers.
     pub left_out: usize,
+    /// The experts that each token uses, if the model says.
+    pub top_k: Option<usize>,
 }

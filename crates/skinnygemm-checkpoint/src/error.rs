@@ -37,6 +37,11 @@ impl Error {
         Self { kind, ..self }
     }
 
+    /// Takes the kind of an error of the library. A wrong type is here the fault of the model.
+    pub(crate) fn caused_by(self, cause: &skinnygemm::Error) -> Self {
+        self.with_kind(if cause.kind() == ErrorKind::InvalidType { ErrorKind::InvalidArgument } else { cause.kind() })
+    }
+
     /// `InvalidArgument` if the model is at fault. Other kinds come from the device or from memory.
     pub fn kind(&self) -> ErrorKind {
         self.kind

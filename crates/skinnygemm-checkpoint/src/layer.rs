@@ -99,11 +99,13 @@ pub struct Layer {
     pub(crate) shape: [usize; 2],
     pub(crate) source: Arc<dyn Source>,
     pub(crate) bias: Option<Tensor>,
+    /// Whether it is one expert of a tensor that holds several. Its name then ends with its number.
+    pub(crate) is_from_stack: bool,
 }
 
 impl Layer {
     pub(crate) fn new(name: impl Into<String>, shape: [usize; 2], source: impl Source + 'static) -> Self {
-        Self { name: name.into(), shape, source: Arc::new(source), bias: None }
+        Self { name: name.into(), shape, source: Arc::new(source), bias: None, is_from_stack: false }
     }
 
     pub(crate) fn dense(name: impl Into<String>, tensor: Tensor, transposed: bool) -> Result<Self> {
@@ -116,6 +118,15 @@ impl Layer {
         bias.dtype(&FLOATS)?;
         bias.require_shape(&self.shape[..1], format_args!("a weight of {:?}", self.shape))?;
         Ok(Self { bias: Some(Tensor { shape: vec![self.shape[0]], ..bias }), ..self })
+    }
+
+    /// The tensor of its codes, or of its floats.
+    pub(crate) fn main(&self) -> &Tensor {
+        self.source.tensors()[0]
+    }
+
+    pub(crate) fn describe(&self) -> Result<Description> {
+        self.reading(|source| source.describe())
     }
 
     fn reading<T>(&self, read: impl FnOnce(&dyn Source) -> Result<T>) -> Result<T> {
@@ -144,12 +155,12 @@ impl Layer {
 
     /// The format of its weight. This reads the zero points, but no code.
     pub fn format(&self) -> Result<Format> {
-        self.reading(|source| Ok(source.describe()?.format))
+        Ok(self.describe()?.format)
     }
 
     /// Why its values may not be those that the writer meant. This reads the zero points, but no code.
     pub fn warning(&self) -> Result<Option<String>> {
-        self.reading(|source| Ok(source.describe()?.warning))
+        Ok(self.describe()?.warning)
     }
 
     /// Reads the weight, and packs it for `device`. Each call makes a new one.
@@ -172,7 +183,7 @@ impl Layer {
 
     #[doc(hidden)]
     pub fn part_for(&self, rows: Range<usize>, columns: Range<usize>, place: Placement) -> Result<Weight> {
-        let (wanted, tensor) = ([rows, columns], self.source.tensors()[0]);
+        let (wanted, tensor) = ([rows, columns], self.main());
         let fits = wanted.iter().zip(self.shape).all(|(range, size)| !range.is_empty() && range.end <= size);
         require!(tensor, fits, "its weight is {:?}, and has no part with the rows and columns {wanted:?}", self.shape);
         self.reading(|whole| {

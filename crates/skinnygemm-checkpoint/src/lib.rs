@@ -14,6 +14,7 @@ mod checkpoint;
 mod coded;
 mod contents;
 mod error;
+mod experts;
 mod files;
 mod gguf;
 #[cfg(feature = "hub")]
@@ -32,5 +33,6 @@ mod window;
 
 pub use checkpoint::{Checkpoint, load};
 pub use error::{Error, Result};
+pub use experts::{ExpertLayer, Stack};
 pub use layer::Layer;
 pub use memory::{MatMulNBits, from_tensors, from_tensors_and_files};

@@ -5,7 +5,7 @@ use std::fmt::{self, Display};
 use std::ops::Range;
 use std::sync::Arc;
 
-use skinnygemm::{DType, ErrorKind, View, source};
+use skinnygemm::{DType, View, source};
 
 use crate::error::{Error, Result, quote, require};
 use crate::limits::{MOST_BYTES_OF_NAMES, MOST_DIMENSIONS, MOST_NAME_BYTES, MOST_TENSORS};
@@ -86,8 +86,7 @@ impl Tensor {
 
     /// An error of the library, met while reading this tensor's layer.
     pub(crate) fn blame(&self, cause: skinnygemm::Error) -> Error {
-        let kind = if cause.kind() == ErrorKind::InvalidType { ErrorKind::InvalidArgument } else { cause.kind() };
-        self.error(cause).with_kind(kind)
+        self.error(&cause).caused_by(&cause)
     }
 
     /// Refuses a name or a rank that is past its limit.

@@ -103,6 +103,17 @@ fn every_kernel_multiplies_every_layer_within_the_bound() {
     }
 }
 
+#[test]
+fn a_stack_refuses_experts_and_parts_that_it_lacks() {
+    let checkpoint = load(concat!(env!("CARGO_MANIFEST_DIR"), "/../../fixtures/checkpoints/mxfp4")).unwrap();
+    let stack = checkpoint.stack("mlp.experts.gate_up_proj").unwrap();
+    for (indices, cause) in [(&[][..], "at least one"), (&[1, 1], "expert 1 is selected twice"), (&[3], "no expert 3")]
+    {
+        assert!(stack.select(indices).unwrap_err().to_string().contains(cause), "{cause}");
+    }
+    assert!(stack.part(0..11, 0..64, Device::Cpu).unwrap_err().to_string().contains("its experts are [10, 64]"));
+}
+
 /// Most changes fall on the start of a file, where headers are, and give numbers that are likely to be edges.
 fn damage(bytes: &mut Vec<u8>, rng: &mut Rng) {
     let reach = if rng.u8(..4) == 0 { bytes.len() } else { bytes.len().min(2500) };
@@ -167,9 +178,16 @@ fn a_damaged_model_is_read_or_refused_and_never_panics() {
             });
             fs::write(path, bytes).unwrap();
             let read = || -> skinnygemm_checkpoint::Result<()> {
-                for layer in load(copy.path().join(model.file_name().unwrap()))?.layers() {
+                let checkpoint = load(copy.path().join(model.file_name().unwrap()))?;
+                for layer in checkpoint.layers() {
                     assert_eq!(layer.weight(Device::Cpu)?.shape(), layer.shape());
                     layer.bias()?;
+                }
+                for stack in checkpoint.stacks() {
+                    let weight = stack.weight(Device::Cpu)?;
+                    assert_eq!((weight.experts(), weight.shape()), (Some(stack.indices().len()), stack.shape()));
+                    assert_eq!(weight.format(), stack.format()?);
+                    stack.bias()?;
                 }
                 Ok(())
             };

@@ -10,6 +10,7 @@ use skinnygemm_checkpoint::{Checkpoint, Layer, MatMulNBits};
 
 use crate::array::{Array, numpy_type};
 use crate::errors::{Argument, Optional, OrRaise, raise, raise_class};
+use crate::stored_experts::{PyExpertLayer, PyStoredStack};
 use crate::weight::{self, PyWeight};
 
 impl<T> OrRaise<T> for skinnygemm_checkpoint::Result<T> {
@@ -21,7 +22,7 @@ impl<T> OrRaise<T> for skinnygemm_checkpoint::Result<T> {
     }
 }
 
-fn array<'py>(py: Python<'py>, bytes: &[u8], dtype: DType, shape: &[usize]) -> PyResult<Bound<'py, PyAny>> {
+pub fn array<'py>(py: Python<'py>, bytes: &[u8], dtype: DType, shape: &[usize]) -> PyResult<Bound<'py, PyAny>> {
     PyArray1::from_slice(py, bytes).call_method1("view", (numpy_type(py, dtype)?,))?.call_method1("reshape", (shape,))
 }
 
@@ -90,6 +91,26 @@ impl PyCheckpoint {
         let Some(view) = self.layer(name)?.bias().or_raise(py)? else { return Ok(None) };
         let bytes = Convert::cast(view.clone(), view.dtype()).run().and_then(|copy| copy.to_bytes()).or_raise(py)?;
         array(py, &bytes, view.dtype(), view.shape()).map(Some)
+    }
+
+    fn stack_names(&self) -> Vec<&str> {
+        self.0.stacks().iter().map(|stack| stack.name()).collect()
+    }
+
+    fn stack(&self, name: &str) -> PyResult<PyStoredStack> {
+        self.0.stack(name).cloned().map(PyStoredStack).ok_or_else(|| PyKeyError::new_err(name.to_owned()))
+    }
+
+    fn expert_layer_names(&self) -> &[String] {
+        self.0.expert_layer_names()
+    }
+
+    fn expert_layer(&self, py: Python<'_>, name: &str) -> PyResult<PyExpertLayer> {
+        self.0.expert_layer(name).or_raise(py)?.map(PyExpertLayer).ok_or_else(|| PyKeyError::new_err(name.to_owned()))
+    }
+
+    fn top_k(&self) -> Option<usize> {
+        self.0.top_k()
     }
 
     /// Calls `visit` with the name and a copy of each tensor that is no part of a quantized weight.

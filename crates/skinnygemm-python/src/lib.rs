@@ -17,6 +17,7 @@ mod packing;
 mod plan;
 mod reduce;
 mod scale;
+mod stored_experts;
 mod torch;
 mod tracers;
 mod weight;
@@ -90,6 +91,8 @@ fn _core(module: &Bound<'_, PyModule>) -> PyResult<()> {
     module.add("__version__", env!("CARGO_PKG_VERSION"))?;
     module.add_class::<format::PyFormat>()?;
     module.add_class::<checkpoint::PyCheckpoint>()?;
+    module.add_class::<stored_experts::PyStoredStack>()?;
+    module.add_class::<stored_experts::PyExpertLayer>()?;
     module.add_class::<PyWeight>()?;
     module.add_class::<activation::PySwiglu>()?;
     module.add_class::<weight::Staged>()?;

@@ -70,6 +70,9 @@ pub(crate) struct Coded {
     pub group_index: Option<Tensor>,
     /// One value, and whether it divides.
     pub global: Option<(Tensor, bool)>,
+    /// Whether zero points stay even if they say nothing. Those of a part do if its layer's do, so that the same
+    /// part of each expert has the same format.
+    pub keeps_zeros: bool,
 }
 
 impl Coded {
@@ -85,7 +88,19 @@ impl Coded {
             scales.kind = Kind::Plain(E8M0);
         }
         let (by_group, zeros, group_index, global) = (false, None, None, None);
-        Ok(Self { element, shape, codes, packing, sharing, scales, by_group, zeros, group_index, global })
+        Ok(Self {
+            element,
+            shape,
+            codes,
+            packing,
+            sharing,
+            scales,
+            by_group,
+            zeros,
+            group_index,
+            global,
+            keeps_zeros: false,
+        })
     }
 
     pub(crate) fn with_group_index(self, index: Option<Tensor>, rule: Index) -> Result<Self> {
@@ -127,7 +142,8 @@ impl Coded {
         let middle = 1 << (self.element.bits() - 1);
         Ok(match self.zeros.as_ref().map(|(tensor, read)| read(tensor)).transpose()? {
             Some(ZeroPoints::Whole(zeros, warning)) => {
-                (zeros.iter().any(|&zero| zero != middle).then_some(ZeroPoints::Whole(zeros, None)), warning)
+                let is_kept = self.keeps_zeros || zeros.iter().any(|&zero| zero != middle);
+                (is_kept.then_some(ZeroPoints::Whole(zeros, None)), warning)
             }
             other => (other, None),
         })

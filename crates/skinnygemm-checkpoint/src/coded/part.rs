@@ -56,6 +56,7 @@ impl Coded {
         });
         let group_index = index.map(|index| index.window(1, index.bits(), [0..1, columns.clone()]));
         let (shape, global) = ([rows.len(), columns.len()], self.global.clone());
-        Ok((Self { shape, codes, scales, zeros, group_index, global, ..*self }, window))
+        let keeps_zeros = self.zero_points()?.0.is_some();
+        Ok((Self { shape, codes, scales, zeros, group_index, global, keeps_zeros, ..*self }, window))
     }
 }

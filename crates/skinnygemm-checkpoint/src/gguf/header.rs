@@ -19,6 +19,8 @@ pub(super) struct Header {
     pub tensors: Vec<Tensor>,
     /// The files of the model.
     pub shards: u64,
+    /// The experts that each token uses.
+    pub top_k: Option<usize>,
 }
 
 struct Reader<'a> {
@@ -75,8 +77,8 @@ impl<'a> Reader<'a> {
         }
     }
 
-    /// The number of tensors, their alignment, and the number of shards.
-    fn metadata(&mut self) -> Result<[u64; 3], String> {
+    /// The number of tensors, their alignment, the number of shards, and the experts of a token, which may be 0.
+    fn metadata(&mut self) -> Result<[u64; 4], String> {
         if self.take(4).ok() != Some(b"GGUF") {
             return Err("it is not a GGUF file".into());
         }
@@ -87,7 +89,7 @@ impl<'a> Reader<'a> {
             }
             version => return Err(format!("it is version {version} of GGUF, and only 2 and 3 can be read")),
         }
-        let (tensors, mut alignment, mut shards) = (self.count("tensors")?, 32, 1);
+        let (tensors, mut alignment, mut shards, mut top_k) = (self.count("tensors")?, 32, 1, 0);
         for _ in 0..self.count("metadata entries")? {
             let key = self.string()?;
             let value = self.number(4).and_then(|kind| self.value(kind, 0));
@@ -96,13 +98,14 @@ impl<'a> Reader<'a> {
             match key {
                 b"general.alignment" => alignment = value.unwrap_or(0),
                 b"split.count" => shards = value.unwrap_or(1).max(1),
+                _ if key.ends_with(b".expert_used_count") => top_k = value.unwrap_or(0),
                 _ => {}
             }
         }
         if !alignment.is_power_of_two() || alignment > u32::MAX.into() {
             return Err(format!("general.alignment is {alignment}; it must be a power of two"));
         }
-        Ok([tensors, alignment, shards])
+        Ok([tensors, alignment, shards, top_k])
     }
 
     /// The shape, the type and the offset of a tensor.
@@ -119,7 +122,7 @@ impl<'a> Reader<'a> {
 
 pub(super) fn read(file: &Arc<Mapped>) -> Result<Header> {
     let mut reader = Reader { bytes: file.bytes(), at: 0 };
-    let [tensors, alignment, shards] = reader.metadata().map_err(|cause| Error::new(&file.path, cause))?;
+    let [tensors, alignment, shards, top_k] = reader.metadata().map_err(|cause| Error::new(&file.path, cause))?;
     let entry = |i| {
         let name = reader
             .string()
@@ -146,5 +149,5 @@ pub(super) fn read(file: &Arc<Mapped>) -> Result<Header> {
     }
     check_disjoint(tensors.iter())?;
     file.release(0..reader.at);
-    Ok(Header { tensors, shards })
+    Ok(Header { tensors, shards, top_k: (top_k > 0).then_some(top_k as usize) })
 }

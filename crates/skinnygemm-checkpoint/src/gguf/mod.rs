@@ -5,18 +5,18 @@ mod header;
 
 use std::collections::BTreeMap;
 use std::path::Path;
-use std::sync::Arc;
 
 use skinnygemm::source::{self, Outline, Placement, Rows};
 use skinnygemm::{DType, Weight};
 
 use self::blocks::{Block, Quantized};
+use crate::contents::Contents;
 use crate::error::{Error, Result, quote, require};
 use crate::files::{Home, numbered_names};
 use crate::layer::{Description, Layer, Part, Source, check_room};
 use crate::mapped::Mapped;
 use crate::names::{is_table, layer_of};
-use crate::tensor::{FLOATS, Tally, Tensor};
+use crate::tensor::{FLOATS, Tally, Tensor, Tensors};
 use crate::window::{Window, in_units, widened};
 
 struct Blocks {
@@ -92,10 +92,10 @@ pub(crate) fn from_blocks(blocks: Tensor, kind: &str) -> Result<Layer> {
     Ok(Layer::new("layer", shape, Blocks { tensor: Tensor { shape: shape.into(), ..blocks }, kind }))
 }
 
-/// The tensors of every shard of the model that `path` is a file of.
-fn open(path: &Path, home: &Home) -> Result<BTreeMap<Arc<str>, Tensor>> {
+/// The tensors of every shard of the model that `path` is a file of, and the experts that each token uses.
+fn open(path: &Path, home: &Home) -> Result<(Tensors, Option<usize>)> {
     let own = header::read(&Mapped::open(path)?)?;
-    let (mut tensors, count) = (BTreeMap::new(), own.shards);
+    let (mut tensors, count, mut top_k) = (BTreeMap::new(), own.shards, own.top_k);
     let mut tally = Tally::default();
     let mut add = |more: Vec<Tensor>| {
         more.into_iter().try_for_each(|tensor| {
@@ -117,14 +117,16 @@ fn open(path: &Path, home: &Home) -> Result<BTreeMap<Arc<str>, Tensor>> {
             let shard = home
                 .file(&name)?
                 .ok_or_else(|| Error::new(path, format_args!("the shard {} is missing", quote(&name))))?;
-            add(header::read(&Mapped::open(&shard)?)?.tensors)?;
+            let header = header::read(&Mapped::open(&shard)?)?;
+            top_k = top_k.or(header.top_k);
+            add(header.tensors)?;
         }
     }
-    Ok(tensors)
+    Ok((tensors, top_k))
 }
 
-pub(crate) fn read(path: &Path, home: &Home) -> Result<Vec<Layer>> {
-    let (tensors, mut layers) = (open(path, home)?, Vec::new());
+pub(crate) fn read(path: &Path, home: &Home) -> Result<Contents> {
+    let ((tensors, top_k), mut layers) = (open(path, home)?, Vec::new());
     for (tensor, name) in tensors.values().filter(|it| it.len() > 0).filter_map(|it| Some((it, layer_of(&it.name)?))) {
         let is_tied = name == "token_embd" && !tensors.contains_key("output.weight");
         let (name, is_quantized) = (if is_tied { "output" } else { name }, !tensor.is_one_of(&FLOATS));
@@ -148,13 +150,12 @@ pub(crate) fn read(path: &Path, home: &Home) -> Result<Vec<Layer>> {
                     );
                 }
                 for i in 0..experts {
-                    layers.push(
-                        layer(format!("{name}.{i}"), tensor.entry(i))?.with_bias(bias.map(|bias| bias.entry(i)))?,
-                    );
+                    let expert = Layer { is_from_stack: true, ..layer(format!("{name}.{i}"), tensor.entry(i))? };
+                    layers.push(expert.with_bias(bias.map(|bias| bias.entry(i)))?);
                 }
             }
             _ => {}
         }
     }
-    Ok(layers)
+    Ok(Contents { layers, top_k, ..Contents::default() })
 }

@@ -45,7 +45,7 @@ pub(super) fn add_layers(
             let (experts, is_transposed) =
                 (Parts::each(tensors, tensor, stem, 2, layers.len())?, orientation.is_transposed_stack(stem, tensor)?);
             for parts in experts {
-                layers.push(Layer::dense(&parts.name, parts.main.clone(), is_transposed)?.with_bias(parts.bias()?)?);
+                layers.push(parts.complete(Layer::dense(&parts.name, parts.main.clone(), is_transposed)?)?);
             }
         }
         let (Some(name), &[rows, columns]) = (layer_name(&tensor.name), &tensor.shape[..]) else { continue };

@@ -23,6 +23,7 @@ pub(crate) use self::settings::is_quantization_config;
 use self::settings::{Method, Settings};
 use crate::contents::Contents;
 use crate::error::{Error, Result};
+use crate::experts::top_k_of;
 use crate::files::{Home, Shards};
 use crate::json::{Object, Room};
 use crate::layer::Layer;
@@ -90,7 +91,7 @@ fn quantized_layers(tensors: &Tensors, settings: &Settings) -> Result<Vec<Layer>
     for (codes, (name, rank, read)) in tensors.values().filter_map(|tensor| Some((tensor, dialect(tensor)?))) {
         let first = layers.len();
         for parts in Parts::each(tensors, codes, name, rank, first)? {
-            layers.push(read(&parts, settings)?.with_bias(parts.bias()?)?);
+            layers.push(parts.complete(read(&parts, settings)?)?);
         }
         leftovers::check_neighbours(tensors, codes, name, &layers[first])?;
     }
@@ -122,7 +123,8 @@ pub(crate) fn contents(
     // They move, as a copy of each would double the memory of a large model.
     let mut names = plain.into_iter().map(|tensor| tensor.name.clone()).collect::<Vec<_>>().into_iter().peekable();
     let plain = tensors.into_values().filter(|tensor| names.next_if_eq(&tensor.name).is_some()).collect();
-    Ok(Contents { layers, plain: Some(plain), warnings, left_out: left_out.iter().count() })
+    let top_k = config.as_ref().and_then(top_k_of);
+    Ok(Contents { layers, plain: Some(plain), warnings, left_out: left_out.iter().count(), top_k })
 }
 
 pub(crate) fn read(shards: Shards, home: &Home) -> Result<Contents> {

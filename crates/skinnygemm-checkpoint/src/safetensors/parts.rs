@@ -1,8 +1,9 @@
 //! The tensors of one layer, or of one expert of a stack.
 
 use super::orientation::by_pair_of_stacks;
+use super::saved;
 use crate::error::{Result, quote, require};
-use crate::layer::check_room;
+use crate::layer::{Layer, check_room};
 use crate::tensor::{Tensor, Tensors};
 
 pub(super) struct Parts<'a> {
@@ -17,7 +18,8 @@ pub(super) struct Parts<'a> {
 }
 
 impl<'a> Parts<'a> {
-    /// One for each expert if `main` has a dimension more than `rank`. The model has `found` layers so far.
+    /// One for each expert if `main` has a dimension more than `rank`, or is a saved stack. The model has `found`
+    /// layers so far.
     pub(super) fn each(
         tensors: &'a Tensors,
         main: &'a Tensor,
@@ -26,11 +28,17 @@ impl<'a> Parts<'a> {
         found: usize,
     ) -> Result<impl Iterator<Item = Self>> {
         let experts = main.shape.first().copied().filter(|&experts| main.shape.len() == rank + 1 && experts > 0);
+        let saved = if experts.is_none() { saved::experts(main)? } else { None };
+        let experts = experts.or(saved.as_ref().map(Vec::len));
         let count = experts.unwrap_or(1);
         check_room(main, found, count)?;
         Ok((0..count).map(move |i| {
-            let (name, main) =
-                if experts.is_some() { (format!("{stem}.{i}"), main.entry(i)) } else { (stem.into(), main.clone()) };
+            let name = if experts.is_some() { format!("{stem}.{i}") } else { stem.into() };
+            let main = match &saved {
+                Some(ranges) => Tensor { shape: vec![ranges[i].len()], range: ranges[i].clone(), ..main.clone() },
+                None if experts.is_some() => main.entry(i),
+                None => main.clone(),
+            };
             Self { tensors, stem, name, main, expert: experts.map(|count| (i, count)) }
         }))
     }
@@ -69,7 +77,12 @@ impl<'a> Parts<'a> {
         by_pair_of_stacks(self.tensors, self.stem.rsplit_once('.').map_or("", |it| it.0)) == Some(true)
     }
 
-    pub(super) fn bias(&self) -> Result<Option<Tensor>> {
+    /// Gives the layer that was made of these parts its bias, and its place in a stack.
+    pub(super) fn complete(&self, layer: Layer) -> Result<Layer> {
+        Layer { is_from_stack: self.expert.is_some(), ..layer }.with_bias(self.bias()?)
+    }
+
+    fn bias(&self) -> Result<Option<Tensor>> {
         let bare = self.stem.strip_suffix("_weight").unwrap_or(self.stem);
         let names = [format!("{}.bias", self.stem), format!("{bare}_bias")];
         let alone =

@@ -1,5 +1,7 @@
 //! The weights in the `state_dict` of a model that has been patched.
 
+use std::ops::Range;
+
 use skinnygemm::source::{self, Outline, Placement};
 use skinnygemm::{DType, Weight};
 
@@ -18,6 +20,23 @@ struct Saved(Tensor);
 pub(super) fn is_placeholder(tensor: &Tensor, codes: &Tensor) -> bool {
     let layer = codes.name.strip_suffix(SUFFIX);
     layer.is_some() && layer == tensor.name.strip_suffix(".weight") && tensor.shape == [1]
+}
+
+/// Where the saved weight of each expert lies, if `tensor` is a saved stack.
+pub(super) fn experts(tensor: &Tensor) -> Result<Option<Vec<Range<usize>>>> {
+    if !tensor.name.ends_with(SUFFIX) {
+        return Ok(None);
+    }
+    tensor.dtype(&[DType::U8])?;
+    let lengths = source::expert_lengths(tensor.bytes()).map_err(|cause| tensor.blame(cause))?;
+    Ok(lengths.map(|lengths| {
+        let mut end = tensor.range.end - lengths.iter().sum::<usize>();
+        let range = |len| {
+            end += len;
+            end - len..end
+        };
+        lengths.into_iter().map(range).collect()
+    }))
 }
 
 impl Saved {
