@@ -152,11 +152,23 @@ fn inspect_lists_each_layer() {
         "kernel": "skinny", "warning": null,
     });
     assert_eq!(row, &expected);
+}
+
+#[test]
+fn inspect_gives_a_stack_one_line() {
     let text = String::from_utf8(run("inspect mxfp4 --device cpu", fixtures(), &[]).stdout).unwrap();
-    assert!(
-        text.contains("mlp.experts.gate_up_proj.2\n") && text.contains("3 layers, 0.0 MiB, 4.25 bits a weight"),
-        "{text}"
-    );
+    let end = "mlp.experts.gate_up_proj (3 experts)\n\n1 stack, 0.0 MiB, 4.25 bits a weight\n";
+    assert!(text.ends_with(end) && text.matches("gate_up_proj").count() == 1, "{text}");
+
+    let experts = [("m.experts.0.w1", [32, 64]), ("m.experts.1.w1", [16, 64]), ("m.experts.2.w1", [32, 64])];
+    let named = experts.into_iter().chain([("m.gate", [3, 64])]).map(|(name, shape)| (format!("{name}.weight"), shape));
+    let named = Vec::from_iter(named);
+    let file = safetensors(&Vec::from_iter(named.iter().map(|(name, shape)| (&**name, &shape[..]))));
+    let folder = folder_with(&[("m.safetensors", file)]);
+    let result = json_of(&run("inspect m.safetensors --target sm_90a --json", folder.path(), &[]));
+    let rows = result["rows"].as_array().unwrap().iter().map(|row| json!([row["layer"], row["experts"], row["bytes"]]));
+    let expected = json!([["m.experts.w1", 2, 16384], ["m.experts.w1", 1, 4096], ["m.gate", null, 768]]);
+    assert_eq!(Value::from_iter(rows), expected);
 }
 
 #[test]
