@@ -57,7 +57,7 @@ def test_the_example_builds_with_cmake(prefix, tmp_path):
 
 
 def test_the_manuals_example_runs(prefix, tmp_path):
-    (code,) = re.findall(r"```c\n(.*?)```", (ROOT / "docs/c.md").read_text(), re.DOTALL)
+    code = "".join(re.findall(r"```c\n(.*?)```", (ROOT / "docs/c.md").read_text(), re.DOTALL))
     (tmp_path / "main.c").write_text(code)
     assert run(build(prefix, tmp_path / "main.c", tmp_path / "main", *STRICT)).stdout == "17 0\n"
 

@@ -82,8 +82,8 @@ typedef struct sg_checkpoint sg_checkpoint;
 // One layer, which lasts as long as its checkpoint. Its values stay in the file until they are asked for.
 typedef struct sg_layer sg_layer;
 
-// An `[N, K]` weight, packed once for every batch size. The library never changes it, so threads and streams can share
-// it.
+// An `[N, K]` weight, packed once for every batch size, or a stack with one for each expert of a layer. The library
+// never changes it, so threads and streams can share it.
 typedef struct sg_weight sg_weight;
 
 // Where memory is. It is DLPack's `DLDevice`.
@@ -172,6 +172,9 @@ typedef struct sg_plan {
   const char *const *candidates;
   // 1 if a number format that the hardware lacks is converted in software, and otherwise 0.
   int64_t emulated;
+  // For `sg_experts`, the plan of the second projection, which is freed with this one. The other fields, except
+  // `text`, are then about the first. Otherwise it is NULL.
+  const struct sg_plan *down;
 } sg_plan;
 
 // What every operation takes. NULL stands for one that is all defaults.
@@ -237,6 +240,70 @@ typedef struct sg_dynamic_quantize_args {
   const struct sg_tensor *scales;
 } sg_dynamic_quantize_args;
 
+// The operands of `sg_experts`. It needs `x`, `ids`, `weights`, `out`, and each projection in one of its two forms.
+typedef struct sg_experts_args {
+  // `sizeof(sg_experts_args)`.
+  size_t struct_size;
+  // `[..., H]`, of f32, f16 or bf16.
+  const struct sg_tensor *x;
+  // A stack of `[E, 2I, H]`, or of `[E, I, H]` with an activation that is not gated.
+  const struct sg_weight *gate_up;
+  // Or your own tensor of that shape.
+  const struct sg_tensor *dense_gate_up;
+  // A stack of `[E, H, I]`.
+  const struct sg_weight *down;
+  // Or your own tensor of that shape.
+  const struct sg_tensor *dense_down;
+  // Each token's experts: `[..., top_k]`, of i32 or i64. One that names no expert, such as -1, contributes nothing.
+  const struct sg_tensor *ids;
+  // The router's weights: `[..., top_k]`, of f32, f16 or bf16.
+  const struct sg_tensor *weights;
+  // `[..., H]`, of f32, f16 or bf16.
+  const struct sg_tensor *out;
+  // `[E, 2I]`, or `[E, I]`.
+  const struct sg_tensor *gate_up_bias;
+  // `[E, H]`.
+  const struct sg_tensor *down_bias;
+  // A vector of i32 or i64 that gives each id its expert in the stacks, or a negative number for none.
+  const struct sg_tensor *expert_map;
+  // Is added to the sum, and broadcasts to `out`. It may be `out` itself.
+  const struct sg_tensor *residual;
+  // What follows `gate_up`, as in `sg_linear_args`. NULL is "swiglu".
+  const char *activation;
+  // A format such as "int8-g128" that the input of each projection is first quantized to. This loses accuracy.
+  const char *quantize_x;
+  // Unless 0, the router's weights multiply `x` instead of the experts' results, as in Llama 4.
+  int64_t weights_on_input;
+  // Unless 0, the bits of a token's result depend neither on the other tokens nor on their number.
+  int64_t batch_invariant;
+} sg_experts_args;
+
+// The operands of `sg_grouped_linear`. It needs `x`, `ids`, `out` and one of the two stacks.
+typedef struct sg_grouped_linear_args {
+  // `sizeof(sg_grouped_linear_args)`.
+  size_t struct_size;
+  // `[..., K]`, or `[..., top_k, K]` with a row for each choice, of f32, f16 or bf16.
+  const struct sg_tensor *x;
+  // A stack of `[E, N, K]`.
+  const struct sg_weight *stack;
+  // Or your own tensor of that shape.
+  const struct sg_tensor *dense_stack;
+  // Each token's experts: `[..., top_k]`, of i32 or i64. One that names no expert, such as -1, gives zeros.
+  const struct sg_tensor *ids;
+  // `[..., top_k, N]`, or `[..., top_k, N / 2]` with a gated activation, of f32, f16 or bf16.
+  const struct sg_tensor *out;
+  // `[E, N]`.
+  const struct sg_tensor *bias;
+  // A vector of i32 or i64 that gives each id its expert in the stack, or a negative number for none.
+  const struct sg_tensor *expert_map;
+  // As in `sg_linear_args`.
+  const char *activation;
+  // A format such as "int8-g128" that `x` is first quantized to. This loses accuracy.
+  const char *quantize_x;
+  // Unless 0, the bits of a token's result depend neither on the other tokens nor on their number.
+  int64_t batch_invariant;
+} sg_grouped_linear_args;
+
 // The operands of `sg_linear`. It needs `x`, `out` and one of the two weights.
 typedef struct sg_linear_args {
   // `sizeof(sg_linear_args)`.
@@ -259,7 +326,10 @@ typedef struct sg_linear_args {
   const struct sg_tensor *weight_scale;
   // One value that multiplies the result, just before the rounding.
   const struct sg_tensor *out_scale;
-  // "relu", "gelu", "gelu_tanh" or "silu", or the gated "swiglu", "geglu" or "geglu_tanh".
+  // "relu", "relu2", "gelu", "gelu_tanh" or "silu", or the gated "swiglu", "geglu" or "geglu_tanh". The gate is the
+  // first N / 2 rows. "swiglu(alpha=A,beta=B,limit=L,interleaved)", with any of those settings, gives
+  // `g * sigmoid(A * g) * (u + B)` for `g = min(gate, L)` and `u = clamp(up, -L, L)`. By default A is 1, B is 0, and
+  // there is no limit. With "interleaved", each row of the gate is followed by its partner.
   const char *activation;
   // A format such as "int8-g128" that `x` is first quantized to. This loses accuracy.
   const char *quantize_x;
@@ -284,6 +354,25 @@ typedef struct sg_reduce_args {
   // Unless 0, `out` keeps each reduced axis with a size of 1.
   int64_t keep_dims;
 } sg_reduce_args;
+
+// Those experts of a layer that have one format, as operands of `sg_experts`, all on one device. The library makes it,
+// and may add fields at its end. The group owns what its fields point to, which must not be written.
+typedef struct sg_expert_group {
+  // `[E, 2I, H]`, or `[E, I, H]` without a gate. If the files have gate and up apart, the gate's rows come first.
+  const struct sg_weight *gate_up;
+  // `[E, H, I]`.
+  const struct sg_weight *down;
+  // A row for each expert, or NULL.
+  const struct sg_tensor *gate_up_bias;
+  // Likewise.
+  const struct sg_tensor *down_bias;
+  // For each of the model's ids, its place in these stacks or -1. It is NULL if every id is its own place.
+  const struct sg_tensor *expert_map;
+  // Why its values may not be those that the writer meant, or why they take more memory; or NULL.
+  const char *warning;
+  // The layer's next group, or NULL. The results of all groups add up to that of the layer.
+  const struct sg_expert_group *next;
+} sg_expert_group;
 
 // The arrays of `sg_weight_from_codes`. It needs `codes`, `format` and `scales`.
 typedef struct sg_codes_args {
@@ -311,7 +400,7 @@ typedef struct sg_codes_args {
 
 // What a weight is. The library makes it, and may add fields at its end.
 typedef struct sg_weight_info {
-  // Its rows.
+  // Its rows, or those of each expert.
   int64_t n;
   // Its columns.
   int64_t k;
@@ -321,6 +410,8 @@ typedef struct sg_weight_info {
   struct sg_device device;
   // The memory that it holds, padding included.
   size_t nbytes;
+  // The number of its experts if it is a stack, and otherwise 0.
+  int64_t experts;
 } sg_weight_info;
 
 // Bytes that the library has made, for `sg_bytes_free`.
@@ -386,6 +477,15 @@ enum sg_status sg_fake_quantize(const struct sg_quantize_args *args, const struc
 // Finds codes and scales such that `x` is close to their product.
 enum sg_status sg_dynamic_quantize(const struct sg_dynamic_quantize_args *args, const struct sg_options *options);
 
+// A mixture-of-experts layer: `out = sum over j of weights[j] * (down[e] h + down_bias[e]) + residual`. There `e` is
+// `ids[j]`, or `expert_map[ids[j]]`, and `h = activation(gate_up[e] x + gate_up_bias[e])`, rounded to the type of `x`.
+// Ids are never read back from the device.
+enum sg_status sg_experts(const struct sg_experts_args *args, const struct sg_options *options);
+
+// One projection of an expert layer: `out[..., j, :] = activation(stack[e] x + bias[e])`, where `e` is `ids[..., j]`,
+// or `expert_map` of that.
+enum sg_status sg_grouped_linear(const struct sg_grouped_linear_args *args, const struct sg_options *options);
+
 // `out = (activation(x_scale * weight_scale * x W^T + bias) + residual) * out_scale`, in f32 and rounded once.
 enum sg_status sg_linear(const struct sg_linear_args *args, const struct sg_options *options);
 
@@ -417,8 +517,24 @@ const char *sg_last_error(void);
 // The version of the library that is loaded, such as "0.1.0".
 const char *sg_version(void);
 
-// Rounds a float `[N, K]` array to a format such as "int4", on the array's device. Work that writes the array must
-// have finished, and the array is not needed afterwards.
+// The names of its mixture-of-experts layers, in order. The list ends with NULL, and lasts as long as the checkpoint.
+enum sg_status sg_checkpoint_expert_layers(const struct sg_checkpoint *checkpoint, const char *const **names);
+
+// The number of experts that each token uses, or 0 if the model does not say.
+enum sg_status sg_checkpoint_top_k(const struct sg_checkpoint *checkpoint, size_t *top_k);
+
+// Reads the expert layer of this name for `device`, and gives the first of its groups. Most models have only one.
+enum sg_status sg_checkpoint_read_experts(const struct sg_checkpoint *checkpoint,
+                                          const char *name,
+                                          struct sg_device device,
+                                          struct sg_expert_group **result);
+
+// Frees what `sg_checkpoint_read_experts` gave, with the groups that follow it. No queued work or graph may still use
+// them. NULL is allowed.
+void sg_expert_groups_free(struct sg_expert_group *first);
+
+// Rounds a float `[N, K]` array to a format such as "int4", on the array's device. `[E, N, K]` gives a stack. Work
+// that writes the array must have finished, and the array is not needed afterwards.
 enum sg_status sg_weight_quantize(const struct sg_tensor *array, const char *format, struct sg_weight **result);
 
 // Packs `((code - zero) * scale + offset) * global_scale` without loss, on the device of the codes. Work that writes
@@ -446,20 +562,29 @@ enum sg_status sg_weight_with_memory(const struct sg_weight *weight,
                                      const struct sg_tensor *memory,
                                      struct sg_weight **result);
 
-// A copy of `length` rows (`dim` 0) or columns (`dim` 1) from `start` on, with exactly the same values.
+// A copy of `length` rows (`dim` 0) or columns (`dim` 1) from `start` on, with exactly the same values. Of a
+// stack, it is that part of each expert.
 enum sg_status sg_weight_narrow(const struct sg_weight *weight,
                                 int64_t dim,
                                 int64_t start,
                                 int64_t length,
                                 struct sg_weight **result);
 
-// The rows of `count` weights, one after the other, with exactly the same values.
+// The rows of `count` weights, one after the other, with exactly the same values. Stacks are joined expert by expert.
 enum sg_status sg_weight_concat(const struct sg_weight *const *weights, size_t count, struct sg_weight **result);
+
+// The weights of `count` experts as one stack, for `sg_experts` and `sg_grouped_linear`. They must have the same
+// shape, format and device. They are copied, with exactly the same values.
+enum sg_status sg_weight_stack(const struct sg_weight *const *weights, size_t count, struct sg_weight **result);
+
+// One expert of a stack, which shares the stack's memory. Both must be freed, in any order.
+enum sg_status sg_weight_expert(const struct sg_weight *stack, int64_t index, struct sg_weight **result);
 
 // Describes a weight. The description lasts as long as the weight.
 enum sg_status sg_weight_describe(const struct sg_weight *weight, const struct sg_weight_info **info);
 
-// Writes the values, each rounded once, as a row-major matrix in host memory. `count` must be N times K.
+// Writes the values, each rounded once, as a row-major matrix in host memory. `count` must be N times K. A stack
+// has such a matrix for each expert, and needs room for all.
 enum sg_status sg_weight_dequantize(const struct sg_weight *weight, float *values, size_t count);
 
 // Saves a weight in a layout that is the same for every device, and that every later release reads.

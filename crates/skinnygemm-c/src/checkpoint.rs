@@ -14,9 +14,11 @@ use crate::{sg_device, sg_status, sg_tensor, sg_weight};
 
 /// The linear layers of a model, whose files are mapped. Threads can share it.
 pub struct sg_checkpoint {
-    checkpoint: Checkpoint,
+    pub(crate) checkpoint: Checkpoint,
     layers: Vec<sg_layer>,
     warnings: Option<CString>,
+    /// The names of its expert layers, and the list of pointers to them.
+    pub(crate) expert_layers: OnceLock<(Vec<CString>, Vec<*const c_char>)>,
 }
 
 /// One layer, which lasts as long as its checkpoint. Its values stay in the file until they are asked for.
@@ -80,7 +82,8 @@ pub unsafe extern "C" fn sg_load(model: *const c_char, result: *mut *mut sg_chec
             let checkpoint = skinnygemm_checkpoint::load(path("model", model)?)?;
             let handle = |layer: &Layer| sg_layer { layer: layer.clone(), description: OnceLock::new() };
             let warnings = (!checkpoint.warnings().is_empty()).then(|| c_string(checkpoint.warnings().join("\n")));
-            Ok(sg_checkpoint { layers: checkpoint.layers().iter().map(handle).collect(), warnings, checkpoint })
+            let layers = checkpoint.layers().iter().map(handle).collect();
+            Ok(sg_checkpoint { layers, warnings, checkpoint, expert_layers: OnceLock::new() })
         })
     })
 }

@@ -8,21 +8,25 @@
 mod allocator;
 mod checkpoint;
 mod convert;
+mod experts;
 mod linear;
 mod options;
 mod plan;
 mod pointers;
 mod reduce;
 mod status;
+mod stored_experts;
 mod tensor;
 mod weight;
 
 pub use checkpoint::*;
 pub use convert::*;
+pub use experts::*;
 pub use linear::*;
 pub use options::*;
 pub use plan::*;
 pub use reduce::*;
 pub use status::*;
+pub use stored_experts::*;
 pub use tensor::*;
 pub use weight::*;

@@ -6,9 +6,9 @@ use skinnygemm::Linear;
 use skinnygemm::internal::bindings::With;
 
 use crate::options::{finish, operate};
-use crate::pointers::{Growing, optional, parsed, size};
-use crate::status::invalid;
+use crate::pointers::{Growing, parsed, size};
 use crate::tensor::{optional_view, scale, view, view_mut};
+use crate::weight::packed_or_dense;
 use crate::{sg_options, sg_status, sg_tensor, sg_weight};
 
 /// The operands of `sg_linear`. It needs `x`, `out` and one of the two weights.
@@ -35,7 +35,10 @@ pub struct sg_linear_args {
     pub weight_scale: *const sg_tensor,
     /// One value that multiplies the result, just before the rounding.
     pub out_scale: *const sg_tensor,
-    /// "relu", "gelu", "gelu_tanh" or "silu", or the gated "swiglu", "geglu" or "geglu_tanh".
+    /// "relu", "relu2", "gelu", "gelu_tanh" or "silu", or the gated "swiglu", "geglu" or "geglu_tanh". The gate is the
+    /// first N / 2 rows. "swiglu(alpha=A,beta=B,limit=L,interleaved)", with any of those settings, gives
+    /// `g * sigmoid(A * g) * (u + B)` for `g = min(gate, L)` and `u = clamp(up, -L, L)`. By default A is 1, B is 0, and
+    /// there is no limit. With "interleaved", each row of the gate is followed by its partner.
     pub activation: *const c_char,
     /// A format such as "int8-g128" that `x` is first quantized to. This loses accuracy.
     pub quantize_x: *const c_char,
@@ -57,13 +60,8 @@ pub unsafe extern "C" fn sg_linear(args: *const sg_linear_args, options: *const 
     unsafe {
         operate("sg_linear", args, options, |args, options| {
             let (input, out) = (Linear::input(view("x", args.x)?), view_mut("out", args.out)?);
-            let call = match (optional("weight", args.weight)?, optional_view("dense_weight", args.dense_weight)?) {
-                (Some(packed), None) => input.weight(&packed.weight),
-                (None, Some(dense)) => input.weight(dense),
-                (None, None) => return Err(invalid!("weight and dense_weight are NULL; give one")),
-                _ => return Err(invalid!("weight and dense_weight are both set; give one")),
-            };
-            let call = call
+            let call = input
+                .weight(packed_or_dense(["weight", "dense_weight"], args.weight, args.dense_weight)?)
                 .with(optional_view("bias", args.bias)?, Linear::bias)
                 .with(optional_view("residual", args.residual)?, Linear::residual)
                 .with(scale("x_scale", args.x_scale)?, Linear::x_scale)

@@ -31,6 +31,9 @@ pub struct sg_plan {
     pub candidates: *const *const c_char,
     /// 1 if a number format that the hardware lacks is converted in software, and otherwise 0.
     pub emulated: i64,
+    /// For `sg_experts`, the plan of the second projection, which is freed with this one. The other fields, except
+    /// `text`, are then about the first. Otherwise it is NULL.
+    pub down: *const sg_plan,
 }
 
 /// What the pointers of a plan lead to.
@@ -57,6 +60,13 @@ impl Texts {
 #[repr(C)]
 struct Owned(sg_plan, Texts);
 
+impl Drop for Owned {
+    fn drop(&mut self) {
+        // SAFETY: it is null, or came from `sg_plan::new` and belongs to this plan alone.
+        unsafe { sg_plan_free(self.0.down.cast_mut()) }
+    }
+}
+
 impl sg_plan {
     pub(crate) fn new(plan: &Plan) -> *mut Self {
         let mut texts = Texts::default();
@@ -72,6 +82,7 @@ impl sg_plan {
             rejected: texts.keep_all(plan.rejected.iter().map(|it| format!("{}: {}", it.kernel, it.reason))),
             candidates: texts.keep_all(&plan.candidates),
             emulated: plan.emulated.into(),
+            down: plan.down.as_deref().map_or(ptr::null(), |down| Self::new(down)),
         };
         Box::into_raw(Box::new(Owned(fields, texts))).cast()
     }

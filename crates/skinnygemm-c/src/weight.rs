@@ -4,17 +4,19 @@ use std::ffi::{CString, c_char, c_void};
 use std::ptr;
 
 use skinnygemm::internal::bindings::With;
-use skinnygemm::{FromCodes, ViewMut, Weight};
+use skinnygemm::{FromCodes, ViewMut, Weight, WeightRef};
 
-use crate::pointers::{Growing, array, borrow, check_array, deliver, free, grown, hand_over, parsed, required, size};
-use crate::status::{Outcome, c_string, guard, require};
+use crate::pointers::{
+    Growing, array, borrow, check_array, deliver, free, grown, hand_over, optional, parsed, required, size,
+};
+use crate::status::{Outcome, c_string, guard, invalid, require};
 use crate::tensor::{optional_view, view};
 use crate::{sg_device, sg_status, sg_tensor};
 
-/// An `[N, K]` weight, packed once for every batch size. The library never changes it, so threads and streams can share
-/// it.
+/// An `[N, K]` weight, packed once for every batch size, or a stack with one for each expert of a layer. The library
+/// never changes it, so threads and streams can share it.
 pub struct sg_weight {
-    pub(crate) weight: Weight,
+    weight: Weight,
     info: sg_weight_info,
     _format: CString,
 }
@@ -22,7 +24,7 @@ pub struct sg_weight {
 /// What a weight is. The library makes it, and may add fields at its end.
 #[repr(C)]
 pub struct sg_weight_info {
-    /// Its rows.
+    /// Its rows, or those of each expert.
     pub n: i64,
     /// Its columns.
     pub k: i64,
@@ -32,6 +34,20 @@ pub struct sg_weight_info {
     pub device: sg_device,
     /// The memory that it holds, padding included.
     pub nbytes: usize,
+    /// The number of its experts if it is a stack, and otherwise 0.
+    pub experts: i64,
+}
+
+impl sg_weight {
+    pub(crate) fn new(weight: Weight) -> Self {
+        let ([n, k], format) = (weight.shape().map(|size| size as i64), c_string(weight.format()));
+        let (device, nbytes, experts) = (weight.device().into(), weight.nbytes(), weight.experts().unwrap_or(0) as i64);
+        Self {
+            weight,
+            info: sg_weight_info { n, k, format: format.as_ptr(), device, nbytes, experts },
+            _format: format,
+        }
+    }
 }
 
 /// The body of a function that makes a weight.
@@ -40,14 +56,8 @@ pub(crate) unsafe fn make(
     to: *mut *mut sg_weight,
     work: impl FnOnce() -> Outcome<Weight>,
 ) -> sg_status {
-    let describe = |weight: Weight| {
-        let ([n, k], format) = (weight.shape().map(|size| size as i64), c_string(weight.format()));
-        let info =
-            sg_weight_info { n, k, format: format.as_ptr(), device: weight.device().into(), nbytes: weight.nbytes() };
-        sg_weight { weight, info, _format: format }
-    };
     // SAFETY: the caller vouches for it.
-    guard(function, || unsafe { hand_over("result", to, || work().map(describe)) })
+    guard(function, || unsafe { hand_over("result", to, || work().map(sg_weight::new)) })
 }
 
 unsafe fn weight_at<'a>(name: &str, weight: *const sg_weight) -> Outcome<&'a Weight> {
@@ -55,8 +65,32 @@ unsafe fn weight_at<'a>(name: &str, weight: *const sg_weight) -> Outcome<&'a Wei
     unsafe { borrow(name, weight) }.map(|handle| &handle.weight)
 }
 
-/// Rounds a float `[N, K]` array to a format such as "int4", on the array's device. Work that writes the array must
-/// have finished, and the array is not needed afterwards.
+unsafe fn weights_at<'a>(weights: *const *const sg_weight, count: usize) -> Outcome<Vec<&'a Weight>> {
+    // SAFETY: the caller vouches for the array and for what is in it.
+    unsafe {
+        let handles = array("weights", weights, count)?.iter().enumerate();
+        handles.map(|(i, &weight)| weight_at(&format!("weights[{i}]"), weight)).collect()
+    }
+}
+
+/// The operand that an operation takes in either of two fields, which have these `names`.
+pub(crate) unsafe fn packed_or_dense<'a>(
+    names: [&str; 2],
+    packed: *const sg_weight,
+    dense: *const sg_tensor,
+) -> Outcome<WeightRef<'a>> {
+    let [first, second] = names;
+    // SAFETY: the caller vouches for both.
+    match unsafe { (optional(first, packed)?, optional_view(second, dense)?) } {
+        (Some(packed), None) => Ok((&packed.weight).into()),
+        (None, Some(dense)) => Ok(dense.into()),
+        (None, None) => Err(invalid!("{first} and {second} are NULL; give one")),
+        _ => Err(invalid!("{first} and {second} are both set; give one")),
+    }
+}
+
+/// Rounds a float `[N, K]` array to a format such as "int4", on the array's device. `[E, N, K]` gives a stack. Work
+/// that writes the array must have finished, and the array is not needed afterwards.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn sg_weight_quantize(
     array: *const sg_tensor,
@@ -182,7 +216,8 @@ pub unsafe extern "C" fn sg_weight_with_memory(
     }
 }
 
-/// A copy of `length` rows (`dim` 0) or columns (`dim` 1) from `start` on, with exactly the same values.
+/// A copy of `length` rows (`dim` 0) or columns (`dim` 1) from `start` on, with exactly the same values. Of a
+/// stack, it is that part of each expert.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn sg_weight_narrow(
     weight: *const sg_weight,
@@ -203,7 +238,7 @@ pub unsafe extern "C" fn sg_weight_narrow(
     }
 }
 
-/// The rows of `count` weights, one after the other, with exactly the same values.
+/// The rows of `count` weights, one after the other, with exactly the same values. Stacks are joined expert by expert.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn sg_weight_concat(
     weights: *const *const sg_weight,
@@ -211,13 +246,30 @@ pub unsafe extern "C" fn sg_weight_concat(
     result: *mut *mut sg_weight,
 ) -> sg_status {
     // SAFETY: the caller vouches for the pointers.
-    unsafe {
-        make("sg_weight_concat", result, || {
-            let handles = array("weights", weights, count)?.iter().enumerate();
-            let weights = handles.map(|(i, &weight)| weight_at(&format!("weights[{i}]"), weight));
-            Ok(Weight::concat(weights.collect::<Outcome<Vec<_>>>()?)?)
-        })
-    }
+    unsafe { make("sg_weight_concat", result, || Ok(Weight::concat(weights_at(weights, count)?)?)) }
+}
+
+/// The weights of `count` experts as one stack, for `sg_experts` and `sg_grouped_linear`. They must have the same
+/// shape, format and device. They are copied, with exactly the same values.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn sg_weight_stack(
+    weights: *const *const sg_weight,
+    count: usize,
+    result: *mut *mut sg_weight,
+) -> sg_status {
+    // SAFETY: the caller vouches for the pointers.
+    unsafe { make("sg_weight_stack", result, || Ok(Weight::stack(weights_at(weights, count)?)?)) }
+}
+
+/// One expert of a stack, which shares the stack's memory. Both must be freed, in any order.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn sg_weight_expert(
+    stack: *const sg_weight,
+    index: i64,
+    result: *mut *mut sg_weight,
+) -> sg_status {
+    // SAFETY: the caller vouches for the pointers.
+    unsafe { make("sg_weight_expert", result, || Ok(weight_at("stack", stack)?.expert(size("index", index)?)?)) }
 }
 
 /// Describes a weight. The description lasts as long as the weight.
@@ -229,14 +281,16 @@ pub unsafe extern "C" fn sg_weight_describe(weight: *const sg_weight, info: *mut
     })
 }
 
-/// Writes the values, each rounded once, as a row-major matrix in host memory. `count` must be N times K.
+/// Writes the values, each rounded once, as a row-major matrix in host memory. `count` must be N times K. A stack
+/// has such a matrix for each expert, and needs room for all.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn sg_weight_dequantize(weight: *const sg_weight, values: *mut f32, count: usize) -> sg_status {
     // SAFETY: the caller vouches for the pointers, and the array is checked to have the size of the weight.
     guard("sg_weight_dequantize", || unsafe {
         let weight = weight_at("weight", weight)?;
-        let [n, k] = weight.shape();
-        require!(count == n * k, "count is {count}, but a weight of [{n}, {k}] has {} values", n * k);
+        let shape = Vec::from_iter(weight.experts().into_iter().chain(weight.shape()));
+        let all: usize = shape.iter().product();
+        require!(count == all, "count is {count}, but a weight of {shape:?} has {all} values");
         check_array("values", values, count)?;
         values.copy_from_nonoverlapping(weight.dequantize()?.as_ptr(), count);
         Ok(())

@@ -10,7 +10,7 @@ use skinnygemm_c::*;
 use crate::arrays::{Array, integers, rounded};
 use crate::{args, made, ok, refused, text};
 
-fn list(first: *const *const c_char) -> Vec<String> {
+pub fn list(first: *const *const c_char) -> Vec<String> {
     (0..).map(|i| unsafe { *first.add(i) }).take_while(|it| !it.is_null()).map(text).collect()
 }
 

@@ -4,6 +4,7 @@
 
 mod arrays;
 mod elements;
+mod experts;
 mod header;
 mod linear;
 mod refusals;

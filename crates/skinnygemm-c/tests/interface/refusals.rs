@@ -34,6 +34,15 @@ fn every_function_refuses_null() {
         refused(sg_weight_concat(null(), 2, weight), "weights is NULL");
         refused(sg_weight_concat(&null(), 1, weight), "weights[0] is NULL");
         refused(sg_weight_concat(null(), 0, weight), "concat");
+        refused(sg_weight_stack(&null(), 1, weight), "weights[0] is NULL");
+        refused(sg_weight_stack(null(), 0, weight), "give at least one");
+        refused(sg_weight_expert(null(), 0, weight), "stack is NULL");
+        refused(sg_experts(&args!(sg_experts_args {}), null()), "x is NULL");
+        refused(sg_grouped_linear(null(), null()), "args is NULL");
+        refused(sg_checkpoint_expert_layers(null(), &mut null()), "checkpoint is NULL");
+        refused(sg_checkpoint_top_k(null(), &mut 0), "checkpoint is NULL");
+        refused(sg_checkpoint_read_experts(null(), name, CPU, &mut null_mut()), "checkpoint is NULL");
+        sg_expert_groups_free(null_mut());
         refused(sg_weight_describe(null(), &mut null()), "weight is NULL");
         refused(sg_weight_dequantize(null(), &mut 0.0, 1), "weight is NULL");
         refused(
