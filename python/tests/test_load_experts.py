@@ -223,6 +223,13 @@ def test_a_saved_stack(tmp_path):
     refused(write(tmp_path / "cut", {"a.skinnygemm.weight": saved[0][:-1]}), "a.skinnygemm.weight", "cut short")
 
 
+def test_experts_that_were_saved_one_by_one():
+    experts = [sg.quantize(torch.randn(SHAPES[0]), "int4-g32") for _ in range(2)]
+    saved = [np.frombuffer(bytearray(expert.to_bytes()), "u1") for expert in experts]
+    checkpoint = sg.from_tensors({f"{LAYER}.up_proj.{i}.skinnygemm.weight": it for i, it in enumerate(saved)})
+    assert checkpoint.stacks[f"{LAYER}.up_proj"].weight().to_bytes() == sg.Weight.stack(experts).to_bytes()
+
+
 def test_which_layers_are_experts():
     square = torch.ones(4, 4)
     names = ["m.experts.2.up_proj", "m.experts.2.down_proj", "m.experts.5.up_proj", "m.experts.5.down_proj"]

@@ -104,6 +104,31 @@ fn every_kernel_multiplies_every_layer_within_the_bound() {
 }
 
 #[test]
+fn gate_and_up_are_joined_straight_for_a_gpu() {
+    let codes = Vec::from_iter((0..20 * 64).map(|i| (i % 0x7f) as u8));
+    let tensors = (0..2).flat_map(|expert| {
+        [("gate_proj", [20, 64]), ("up_proj", [20, 64]), ("down_proj", [64, 20])]
+            .into_iter()
+            .zip([&2f32, &3.0, &4.0])
+            .map(move |((role, shape), scale)| (format!("experts.{expert}.{role}.weight"), shape, scale))
+    });
+    let tensors = tensors.flat_map(|(name, shape, scale)| {
+        let scale = View::new(std::slice::from_ref(scale), &[]).unwrap();
+        [(format!("{name}_scale"), scale), (name, View::from_bytes(&codes, DType::E4M3FN, &shape).unwrap())]
+    });
+    let checkpoint = skinnygemm_checkpoint::from_tensors(tensors, Some(r#"{"quant_method": "fp8"}"#)).unwrap();
+    let layer = checkpoint.expert_layer("experts").unwrap().unwrap();
+    let values = |layer: &Layer| layer.weight(Device::Cpu).unwrap().dequantize().unwrap();
+    let expected = Vec::from_iter(layer.gate_up().layers().flatten().flat_map(values));
+    for target in ["sm_90a", "gfx942"] {
+        let device = Device::HostModel(target.parse().unwrap());
+        let stack = layer.gate_up().weight(device).unwrap();
+        assert_eq!((stack.device(), stack.format()), (device, layer.gate_up().format().unwrap()));
+        assert!(stack.dequantize().unwrap() == expected, "{target}");
+    }
+}
+
+#[test]
 fn a_stack_refuses_experts_and_parts_that_it_lacks() {
     let checkpoint = load(concat!(env!("CARGO_MANIFEST_DIR"), "/../../fixtures/checkpoints/mxfp4")).unwrap();
     let stack = checkpoint.stack("mlp.experts.gate_up_proj").unwrap();
