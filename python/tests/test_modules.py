@@ -99,7 +99,7 @@ def test_a_layers_own_state_stays(format):
 
 def test_the_report_has_the_large_parameters_that_stay():
     model = tiny("mixtral", num_local_experts=4)
-    report = sg.torch.patch(model, "int4", skip=["lm_head"])
+    report = sg.torch.patch(model, "int4", skip=["lm_head", "experts"])
     large = {name for name, it in model.named_parameters() if name.endswith(("_proj", "_tokens.weight", "head.weight"))}
     assert report.left_alone == {name: model.get_parameter(name).nbytes for name in large}
     assert "Left 'model.layers.0.mlp.experts.gate_up_proj' and 1 more alone: 0.4 MiB" in str(report)

@@ -84,7 +84,9 @@ def test_the_logits_are_those_of_the_dequantized_model(tmp_path, kind):
     model.save_pretrained(tmp_path / "saved")
     for load in (sg.torch.from_pretrained, transformers.AutoModelForCausalLM.from_pretrained):
         assert torch.equal(load(tmp_path / "saved")(TOKENS).logits, model(TOKENS).logits)
-    assert sg.load(tmp_path / "saved").keys() >= {name for name, it in model.named_modules() if is_packed(it)}
+    packed = {name: it for name, it in model.named_modules() if is_packed(it)}
+    names = {f"{name}.down_proj.2" if isinstance(it, sg.torch.Experts) else name for name, it in packed.items()}
+    assert all(name in sg.load(tmp_path / "saved") for name in names)
 
 
 @torch.no_grad()

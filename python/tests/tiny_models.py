@@ -29,7 +29,8 @@ def patched(model, format="int4-g32", **options):
 
 
 def is_packed(module):
-    return isinstance(module, sg.torch.Linear) and isinstance(module.weight, sg.torch.PackedTensor)
+    is_ours = isinstance(module, sg.torch.Linear | sg.torch.Experts)
+    return is_ours and any(isinstance(it, sg.torch.PackedTensor) for it in module.parameters(recurse=False))
 
 
 @torch.no_grad()
@@ -37,7 +38,10 @@ def twin(dense, model):
     """A copy of ``dense`` with the values of the packed layers of ``model``."""
     dense = copy.deepcopy(dense)
     for name, module in model.named_modules():
-        if is_packed(module):
+        if isinstance(module, sg.torch.Experts):
+            for key, stack in module.named_parameters(name, recurse=False):
+                dense.get_parameter(key).copy_(stack)
+        elif is_packed(module):
             layer, values = dense.get_submodule(name), module.weight.dequantize()
             layer.weight.copy_(values if isinstance(layer, torch.nn.Linear) else values.T)
     return dense

@@ -6,6 +6,7 @@ Importing this registers our quantizer with transformers, if that is installed.
 from typing import Any
 
 from skinnygemm.torch import _config, _dispatch  # noqa: F401
+from skinnygemm.torch._experts import Experts
 from skinnygemm.torch._linear import Linear
 from skinnygemm.torch._parallel import ColumnParallel, RowParallel
 from skinnygemm.torch._patch import patch
@@ -16,7 +17,16 @@ from skinnygemm.torch._tensor import PackedTensor
 # Pickles of version 1 look for these two here.
 from skinnygemm.torch._v1 import PackedWeight, Share  # noqa: F401
 
-__all__ = ["ColumnParallel", "Linear", "PackedTensor", "PatchReport", "RowParallel", "from_pretrained", "patch"]
+__all__ = [
+    "ColumnParallel",
+    "Experts",
+    "Linear",
+    "PackedTensor",
+    "PatchReport",
+    "RowParallel",
+    "from_pretrained",
+    "patch",
+]
 
 # All else works without transformers, or with one that is too old or cannot be imported.
 try:

@@ -43,6 +43,10 @@ def _is(body: list[ast.stmt], text: str) -> bool:
     return [ast.dump(it) for it in body] == [ast.dump(it) for it in ast.parse(text).body]
 
 
+def has_body(forward: Any, text: str) -> bool:
+    return _is(_source(forward)[1], text)
+
+
 def is_gated_mlp(forward: Any) -> bool:
     names, body = _source(forward)
     value = _MLP.format(x=names[0]) if len(names) == 1 else "None"

@@ -135,14 +135,17 @@ class Contents:
             _streams.wait_for(copy.copy_(buffer))
         return Contents(Memory(copy, packing.alone()), self.layer)
 
-    def _replace(self, memory: Memory) -> None:
-        """A graph that was captured over the old memory then gives NaN, and neither stale values nor a fault."""
+    def retire(self) -> None:
+        """Spoil the memory if a graph was captured over it. That then gives NaN, not stale values or a fault."""
         buffer, packing = self.memory
         if packing is not None and _streams.captured_types(buffer):
             for start, end in packing.planes():
                 buffer[start:end] = 0xFF
             _streams.wait_for(buffer)
             self._retired.append(buffer)
+
+    def _replace(self, memory: Memory) -> None:
+        self.retire()
         self._hold(memory)
 
     def overwrite(self, source: "Contents") -> None:

@@ -5,12 +5,13 @@ again, and anything else just gets those values.
 """
 
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import torch
 from torch.utils._pytree import tree_leaves, tree_map_only
 
-from skinnygemm.torch import _operator
+from skinnygemm.torch import _expert_operators, _operator  # noqa: F401
 from skinnygemm.torch._contents import Contents, Memory
 from skinnygemm.torch._tensor import FLOATS, Geometry, PackedTensor, wrap
 
@@ -61,7 +62,7 @@ def _copy(
     """A copy stays packed, whichever type of float it stands for."""
     contents, dtype, device = tensor._contents, dtype or tensor.dtype, torch.device(device or tensor.device)
     keeps_strides = memory_format in (None, torch.preserve_format) or tensor.is_contiguous()
-    is_whole = tensor.ndim == 2 and _matrix(tensor) is not None and keeps_strides
+    is_whole = (tensor._is_all(False) or tensor._is_all(True)) and keeps_strides
     if not is_whole or dtype not in (*FLOATS, torch.float64) or more.get("layout") not in (None, torch.strided):
         return NotImplemented
     buffer, packing = contents.memory
@@ -97,26 +98,42 @@ def _record_stream(tensor: PackedTensor, stream: Any) -> Any:
 @_rule(aten.copy_.default)
 def _overwrite(tensor: Any, source: Any, non_blocking: bool = False) -> Any:
     """One packed weight takes the values of another exactly, and its format with them."""
-    are_whole = all(
-        isinstance(it, PackedTensor) and it._whole_contents and not _is_traced(it) for it in (tensor, source)
-    )
+    are_packed = all(isinstance(it, PackedTensor) and not _is_traced(it) for it in (tensor, source))
+    are_whole = are_packed and any(tensor._is_all(it) and source._is_all(it) for it in (False, True))
     if not are_whole or tensor.shape != source.shape or source._is_dense():
         return NotImplemented
     tensor._contents.overwrite(source._contents)
     return tensor
 
 
-@_rule(torch.ops.skinnygemm.linear.default)
-def _linear(x: Any, weights: list[Any], packings: str, *more: Any) -> Any:
+def _buffers(weights: list[Any], transposed: bool) -> tuple[list[torch.Tensor], str]:
+    """Weights as our operators take them: each a plain tensor or a buffer, and the text of the packings."""
     tensors, texts = [], []
     for weight in weights:
-        if isinstance(weight, PackedTensor) and weight._whole_contents:
+        if isinstance(weight, PackedTensor) and weight._is_all(transposed) and not weight._is_dense():
             buffer, packing = weight._contents.runnable()
+        elif isinstance(weight, PackedTensor) and weight._whole_contents and weight._is_dense():
+            buffer, packing = weight._contents.memory
         else:
             buffer, packing = _plain(weight), None
         tensors.append(buffer)
         texts.append("" if packing is None else str(packing))
-    return _operator.linear(_plain(x), tensors, packings or ";".join(texts), *_plain(more))
+    return tensors, ";".join(texts)
+
+
+@_rule(torch.ops.skinnygemm.linear.default)
+def _linear(x: Any, weights: list[Any], packings: str, *more: Any) -> Any:
+    tensors, texts = _buffers(weights, False)
+    return _operator.linear(_plain(x), tensors, packings or texts, *_plain(more))
+
+
+def _on_stacks(operator: Any, x: Any, stacks: list[Any], packings: str, transposed: bool, *more: Any) -> Any:
+    tensors, texts = _buffers(stacks, transposed)
+    return operator(_plain(x), tensors, packings or texts, transposed, *_plain(more))
+
+
+for _it in (torch.ops.skinnygemm.experts.default, torch.ops.skinnygemm.grouped_linear.default):
+    _RULES[_it] = partial(_on_stacks, _it)
 
 
 def _matrix(tensor: Any) -> tuple[PackedTensor, bool] | None:
@@ -124,8 +141,10 @@ def _matrix(tensor: Any) -> tuple[PackedTensor, bool] | None:
     if not isinstance(tensor, PackedTensor) or (tensor.ndim == 3 and tensor.stride(0) != 0 and len(tensor) != 1):
         return None
     whole = Geometry.of_all(tensor._contents.memory)
+    if len(whole.shape) != 2:
+        return None
     own = Geometry(tuple(tensor.shape[-2:]), tensor.stride()[-2:], int(tensor.storage_offset()))
-    for is_transposed, geometry in enumerate([whole, Geometry(whole.shape[::-1], whole.strides[::-1], 0)]):
+    for is_transposed, geometry in enumerate([whole, whole.transposed()]):
         if own == geometry:
             return tensor._view(None), bool(is_transposed)
     return None

@@ -1,14 +1,16 @@
 """The safetensors files that transformers is loading, for what our quantizer must read from them itself."""
 
+import re
 from collections.abc import Iterable
 from itertools import count, takewhile
 
 import torch
 from safetensors import safe_open
 
+from skinnygemm import _core
 from skinnygemm._errors import CheckpointError, Error
 from skinnygemm.torch import _pages
-from skinnygemm.torch._tensor import SAVED_KEY, PackedTensor, from_saved
+from skinnygemm.torch._tensor import SAVED_KEY, saved_weight
 
 
 class Folder:
@@ -36,10 +38,11 @@ class Folder:
             tensor: torch.Tensor = tensors.get_tensor(key)
         return tensor
 
-    def weight(self, layer: str, device: torch.device, dtype: torch.dtype, runs_on: torch.device) -> PackedTensor:
+    def weight(self, layer: str, runs_on: torch.device) -> _core.Weight:
+        """It is on the host, packed for ``runs_on``."""
         key = f"{layer}.{SAVED_KEY}"
         try:
-            return from_saved(self.tensor(key), device, dtype, runs_on)
+            return saved_weight(self.tensor(key), runs_on)
         except Error as error:
             raise CheckpointError(f"{self.places[key][0]!r}: {key!r}: {error}") from None
 
@@ -50,3 +53,11 @@ class Folder:
         """Say that the loader will not need a tensor again."""
         if key in self.places:
             self.pages.release(*self.places[key])
+
+    def release_experts(self, module: str) -> None:
+        """The same for single experts that the loader has joined. Their module may have another name in the files."""
+        numbers = re.findall(r"\.\d+\.", module)
+        for key in self.places:
+            block, found, _ = key.partition(".experts.")
+            if found and re.findall(r"\.\d+\.", block + found) == numbers:
+                self.release(key)

@@ -10,7 +10,8 @@ from torch.nn.modules import module as _modules
 from skinnygemm import _core
 from skinnygemm._errors import ArgumentError
 from skinnygemm.torch import _contents, _operator
-from skinnygemm.torch._linear import Linear, autocast, is_quantized, needs_operator
+from skinnygemm.torch._linear import Linear, autocast, is_quantized
+from skinnygemm.torch._module import needs_operator
 from skinnygemm.torch._tensor import PackedTensor
 
 

@@ -1,18 +1,15 @@
 """The module."""
 
-from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch._C import _is_any_autocast_enabled
-from torch.autograd import forward_ad
-from torch.compiler import is_compiling
-from torch.utils import _python_dispatch
 
 from skinnygemm import _core
 from skinnygemm._errors import ArgumentError, ArgumentTypeError
 from skinnygemm.torch import _adapters, _offload, _operator, _state
-from skinnygemm.torch._tensor import FLOATS, PackedTensor, around, quantized
+from skinnygemm.torch._module import PackedModule, needs_operator
+from skinnygemm.torch._tensor import FLOATS, PackedTensor, quantized
 
 
 def is_conv1d(module: torch.nn.Module) -> bool:
@@ -52,13 +49,6 @@ def autocast(x: Any, weights: list[Any]) -> tuple[Any, list[Any]]:
     return x.to(dtype), [it if isinstance(it, PackedTensor) else it.to(dtype) for it in weights]
 
 
-def needs_operator(weight: torch.Tensor) -> bool:
-    """Whether a call must go through PyTorch's dispatcher, which takes several times as long as a direct one."""
-    is_watched = is_compiling() or _python_dispatch._is_in_torch_dispatch_mode or weight.is_meta
-    # The operator would drop a tangent, which a direct call refuses.
-    return is_watched and forward_ad._current_level < 0
-
-
 class Projections:
     """What a fused attention gets in place of its input: the results of its three layers, side by side."""
 
@@ -72,7 +62,7 @@ class Projections:
             self.parts = results.split_with_sizes((q, k, v), -1)
 
 
-class Linear(torch.nn.Linear):
+class Linear(PackedModule, torch.nn.Linear):
     """``y = x · Wᵀ + bias``, for inference.
 
     ``weight`` is an ``[N, K]`` tensor, which stays a parameter and is read in place, or a ``Weight``, which is copied
@@ -81,9 +71,10 @@ class Linear(torch.nn.Linear):
     """
 
     __module__ = "skinnygemm.torch"
-    batch_invariant = False
     # Whether it stands in for a ``Conv1D``, whose plain weight is ``[K, N]`` in a state dict.
     _for_conv1d = False
+    # Whether it chooses experts, and so keeps a plain weight.
+    _is_router = False
 
     def __init__(
         self,
@@ -153,7 +144,7 @@ class Linear(torch.nn.Linear):
         self,
         input: torch.Tensor,
         *,
-        activation: str | None = None,
+        activation: str | _core.Swiglu | None = None,
         residual: torch.Tensor | None = None,
         out_dtype: torch.dtype | None = None,
     ) -> torch.Tensor:
@@ -170,7 +161,7 @@ class Linear(torch.nn.Linear):
         if needs_operator(weight):
             biases = [] if bias is None else [bias]
             result: torch.Tensor = _operator.linear(
-                input, [weight], "", biases, residual, activation, invariant, out_dtype
+                input, [weight], "", biases, residual, _operator.activation_text(activation), invariant, out_dtype
             )
             return result
         # Each keyword takes time to parse.
@@ -189,26 +180,6 @@ class Linear(torch.nn.Linear):
             batch_invariant=invariant,
             out_dtype=out_dtype,
         )
-
-    def _apply(self, fn: Callable[[torch.Tensor], torch.Tensor], recurse: bool = True) -> "Linear":
-        weight = self._parameters.get("weight")
-        if not isinstance(weight, PackedTensor):
-            super()._apply(fn, recurse)  # type: ignore[no-untyped-call]
-            return self
-        # PyTorch would swap the tensor for the new one, which it refuses once the compiler has seen it.
-        with torch.no_grad():
-            new = fn(weight)
-        self._parameters["weight"] = None
-        try:
-            super()._apply(fn, recurse)
-        finally:
-            self._parameters["weight"] = weight
-        if new.is_meta != weight.is_meta:
-            new = new if isinstance(new, PackedTensor) else around(new, weight._contents.layer)
-            self.weight = torch.nn.Parameter(new, weight.requires_grad)
-        elif new is not weight:
-            weight.data = new
-        return self
 
     @property
     def skinnygemm(self) -> _state.SavedWeight | None:

@@ -32,15 +32,34 @@ def offloader(module: torch.nn.Module) -> Any:
     return next((it for it in getattr(hook, "hooks", [hook]) if getattr(it, "offload", False)), None)
 
 
-def weight_of(layer: Any) -> Any:
-    """The layer's weight, from where it is kept if it is offloaded."""
-    hook = offloader(layer)
-    return hook.weights_map.get("weight", layer.weight) if hook is not None and layer.weight.is_meta else layer.weight
+def weight_of(module: Any, name: str = "weight") -> Any:
+    """A parameter of the module, from where it is kept if it is offloaded."""
+    hook, own = offloader(module), getattr(module, name)
+    return hook.weights_map.get(name, own) if hook is not None and own.is_meta else own
 
 
 def serve(hook: Any, tensors: dict[str, torch.Tensor]) -> None:
     """Have a hook fetch these, whatever it has under their names."""
     hook.weights_map = ChainMap(tensors, hook.weights_map)
+
+
+def keep(hook: Any, saved_keys: list[str], tensors: dict[str, torch.Tensor]) -> None:
+    """Have a hook fetch ``tensors``, made from what it has under ``saved_keys``, and keep them where that is."""
+    # Behind what `serve` has added lies accelerate's own map.
+    theirs = hook.weights_map
+    while isinstance(theirs, ChainMap):
+        theirs = theirs.maps[-1]
+    in_memory = getattr(theirs.dataset, "state_dict", theirs.dataset)
+    if theirs.prefix + saved_keys[0] in in_memory:
+        # So that the host holds them once. A state dict loads in this form too.
+        for key in saved_keys:
+            del in_memory[theirs.prefix + key]
+        in_memory.update({theirs.prefix + name: it for name, it in tensors.items()})
+    else:
+        for tensor in tensors.values():
+            if isinstance(tensor, PackedTensor):
+                tensor._contents.move_to_file(getattr(theirs.dataset, "save_folder", None))
+    serve(hook, tensors)
 
 
 def adopt(layer: Any) -> None:
@@ -54,14 +73,7 @@ def adopt(layer: Any) -> None:
     runs_on = torch.device(hook.execution_device)
     weight = given if isinstance(given, PackedTensor) else from_saved(given, CPU, own.dtype, runs_on)
     weight._contents.layer = own._contents.layer
-    store, key = hook.weights_map.dataset, hook.weights_map.prefix + SAVED_KEY
-    in_memory = getattr(store, "state_dict", store)
-    if key in in_memory:
-        # So that the host holds it once. A state dict loads in this form too.
-        in_memory[key] = weight
-    else:
-        weight._contents.move_to_file(getattr(store, "save_folder", None))
-    serve(hook, {"weight": weight})
+    keep(hook, [SAVED_KEY], {"weight": weight})
 
 
 def has_own_forward(module: torch.nn.Module) -> bool:
@@ -70,6 +82,14 @@ def has_own_forward(module: torch.nn.Module) -> bool:
     if isinstance(forward, functools.partial) and forward.func.__module__ == "accelerate.hooks":
         forward = vars(module)["_old_forward"]
     return bool(forward == type(module).forward.__get__(module))
+
+
+def rebind(module: torch.nn.Module) -> None:
+    """Have accelerate's wrapper call the ``forward`` of the class that the module has now."""
+    # Once a hook is removed, the method that it wrapped stays behind as an attribute.
+    name = "_old_forward" if "_old_forward" in vars(module) else "forward"
+    if name in vars(module):
+        vars(module)[name] = type(module).forward.__get__(module)
 
 
 def move_hook(old: torch.nn.Module, new: torch.nn.Module) -> None:

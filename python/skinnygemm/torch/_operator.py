@@ -40,11 +40,23 @@ def compute(
     return (gate * call(*parts[1], out_dtype=torch.float32)).to(_natural_type(x))
 
 
+@torch.compiler.assume_constant_result
+def _swiglu_text(alpha: float, beta: float, limit: float | None, interleaved: bool) -> str:
+    return str(_core.Swiglu(alpha, beta, limit, interleaved))
+
+
+def activation_text(activation: Any) -> Any:
+    """An activation as an operator takes it. The compiler cannot call the native module, but can read attributes."""
+    if isinstance(activation, _core.Swiglu):
+        return _swiglu_text(activation.alpha, activation.beta, activation.limit, activation.interleaved)
+    return activation
+
+
 def _natural_type(x: torch.Tensor) -> torch.dtype:
     return torch.bfloat16 if x.itemsize == 1 else x.dtype
 
 
-def _texts(packings: str, weights: list[torch.Tensor]) -> list[str]:
+def texts(packings: str, weights: list[torch.Tensor]) -> list[str]:
     return packings.split(";") if packings else [""] * len(weights)
 
 
@@ -60,7 +72,7 @@ def linear(
     out_dtype: torch.dtype | None,
 ) -> torch.Tensor:
     """As ``compute``. ``packings`` has the packing of each weight that is a buffer of bytes, with ";" between."""
-    pairs = zip(weights, _texts(packings, weights), strict=True)
+    pairs = zip(weights, texts(packings, weights), strict=True)
     operands = [parse(text).over(weight) if text else weight for weight, text in pairs]
     return compute(x, operands, biases, residual, activation, batch_invariant, out_dtype)
 
@@ -70,8 +82,11 @@ def _result(
     x: torch.Tensor, weights: Any, packings: str, biases: Any, residual: Any, activation: Any, _: bool, out_dtype: Any
 ) -> torch.Tensor:
     rows = 0
-    for weight, text in zip(weights, _texts(packings, weights), strict=True):
-        n, k = parse(text).shape if text else weight.shape
+    for weight, text in zip(weights, texts(packings, weights), strict=True):
+        shape = parse(text).shape if text else weight.shape
+        if len(shape) != 2:
+            raise ArgumentError(f"linear: weight must have two dimensions, [N, K], but its shape is {list(shape)}")
+        n, k = shape
         if (weight.device, k) != (x.device, x.shape[-1]):
             raise ArgumentError(f"linear: x is {list(x.shape)} on {x.device} but weight is {[n, k]} on {weight.device}")
         rows += n
@@ -139,4 +154,9 @@ def _backward(ctx: Any, gradient: torch.Tensor) -> tuple[Any, ...]:
     return tuple(map(refusal, ctx.kinds))
 
 
-linear.register_autograd(_backward, setup_context=_remember)
+def refuse_gradients(operator: Any) -> None:
+    """Have a backward pass through the operator raise an error."""
+    operator.register_autograd(_backward, setup_context=_remember)
+
+
+refuse_gradients(linear)

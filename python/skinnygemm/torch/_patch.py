@@ -1,4 +1,4 @@
-"""Swaps the linear layers of a model."""
+"""Swaps the linear layers of a model, and takes over its experts."""
 
 import warnings
 import weakref
@@ -9,10 +9,11 @@ import torch
 
 from skinnygemm import _core
 from skinnygemm._errors import ArgumentError, ArgumentTypeError, Error, PerformanceWarning
-from skinnygemm.torch import _adapters, _choice, _fusions, _offload
+from skinnygemm.torch import _adapters, _choice, _expert_kinds, _experts, _fusions, _offload, _stacks, _v1
 from skinnygemm.torch._linear import Linear, is_quantized, is_transposed
+from skinnygemm.torch._module import PackedModule
 from skinnygemm.torch._report import PatchReport
-from skinnygemm.torch._tensor import PackedTensor
+from skinnygemm.torch._tensor import PackedTensor, format_of
 
 # A parameter is large with this many elements, or with a hundredth of the model's.
 _LARGE = 1 << 20
@@ -30,7 +31,7 @@ def _replacements(chosen: dict[str, Any], format: _core.Format | None, report: P
     ]
     for (name, module), key in zip(chosen.items(), keys, strict=True):
         if id(module) not in replacements:
-            stays = name in report.tied or is_quantized(module.weight)
+            stays = name in report.tied or name in report.routers or is_quantized(module.weight)
             try:
                 if key in firsts and isinstance(firsts[key].weight, PackedTensor):
                     new = Linear._standing_in(module, firsts[key].weight)
@@ -44,9 +45,31 @@ def _replacements(chosen: dict[str, Any], format: _core.Format | None, report: P
                 if isinstance(new.weight, PackedTensor):
                     new.weight._contents.layer = name
             replacements[id(module)] = new
-        weight = replacements[id(module)].weight
-        report.patched[name] = str(getattr(weight, "format", None) or _core.Format(str(weight.dtype).split(".")[1]))
+        report.patched[name] = str(format_of(replacements[id(module)].weight))
     return replacements
+
+
+def _new_stacks(chosen: dict[str, Any], format: _core.Format | None, report: PatchReport) -> dict[str, dict[str, Any]]:
+    """For each module of experts, the parameters that it is to have. Stacks that were shared go on being so."""
+    made: dict[Any, torch.Tensor] = {}
+    stacks: dict[str, dict[str, Any]] = {name: {} for name in chosen}
+    for name, module in chosen.items():
+        transposed = _expert_kinds.is_transposed(module)
+        for its_name in _stacks.all_names(module):
+            old = getattr(module, its_name)
+            key = _choice.place(old), old.shape, old.stride(), transposed
+            new = old
+            if format is not None and name not in report.tied and not is_quantized(old):
+                try:
+                    new = made[key] if key in made else _stacks.rounded(old, format, transposed)
+                except Error as error:
+                    raise type(error)(f"patch: '{name}.{its_name}': {error}; no layer was swapped") from None
+                new._contents.layer = f"{name}.{its_name}"
+            if key not in made:
+                report.bytes_before += old.nbytes
+                report.bytes_after += new.nbytes
+            made[key] = stacks[name][its_name] = new
+    return stacks
 
 
 def _hand_over(old: torch.nn.Module, new: Linear) -> None:
@@ -66,8 +89,18 @@ def swap(model: torch.nn.Module, format: _core.Format | None, skipped: set[str])
     report = PatchReport()
     chosen, report.skipped = _choice.choose(model, skipped, format is not None)
     report.tied = {} if format is None else _choice.ties(model, chosen)
-    replacements = _replacements(chosen, format, report)
-    for name, module in chosen.items():
+    experts = {name: it for name, it in chosen.items() if _expert_kinds.holds_experts(it)}
+    linears = {name: it for name, it in chosen.items() if name not in experts}
+    routers = [name for name in linears if _choice.is_router(model, name)]
+    report.routers = [] if format is None else routers
+    replacements, stacks = _replacements(linears, format, report), _new_stacks(experts, format, report)
+    for name, module in experts.items():
+        module._parameters.update(stacks[name])
+        _experts.take_over(module, model.get_submodule(name.rpartition(".")[0]))
+        report.patched[name] = module._formats()
+    for name in routers:
+        replacements[id(linears[name])]._is_router = True
+    for name, module in linears.items():
         path, _, child = name.rpartition(".")
         _hand_over(module, replacements[id(module)])
         setattr(model.get_submodule(path), child, replacements[id(module)])
@@ -78,7 +111,7 @@ def swap(model: torch.nn.Module, format: _core.Format | None, skipped: set[str])
 def finish(model: torch.nn.Module, fuse: bool, batch_invariant: bool) -> tuple[dict[str, str], dict[str, str]]:
     """The rest of it. Returns ``fused`` and ``unfused``."""
     for module in model.modules() if batch_invariant else ():
-        if isinstance(module, Linear):
+        if isinstance(module, PackedModule):
             module.batch_invariant = True
     return _fusions.fuse(model, only_again=not fuse)
 
@@ -86,7 +119,8 @@ def finish(model: torch.nn.Module, fuse: bool, batch_invariant: bool) -> tuple[d
 def _left_alone(model: torch.nn.Module) -> dict[str, int]:
     parameters = {name: it for name, it in model.named_parameters() if not torch.nn.parameter.is_lazy(it)}
     large = min(_LARGE, sum(it.numel() for it in parameters.values()) / 100)
-    ours = {f"{name}.weight" for name, it in model.named_modules() if isinstance(it, Linear)}
+    modules = [(name, it) for name, it in model.named_modules() if isinstance(it, PackedModule)]
+    ours = {f"{name}.{it}" for name, module in modules for it in module._parameters}
     return {
         name: int(it.numel() * it.element_size())
         for name, it in parameters.items()
@@ -102,27 +136,28 @@ def patch(
     fuse: bool = False,
     batch_invariant: bool = False,
 ) -> PatchReport:
-    """Swap each ``nn.Linear`` and ``Conv1D`` of ``model`` for a ``Linear``, in place.
+    """Swap each ``nn.Linear`` and ``Conv1D`` of ``model`` for a ``Linear``, and take over its experts, in place.
 
     Without ``format`` the parameters stay as they are. With one, such as ``"int4"``, weights are rounded to it, except
-    those that are tied to something else, such as an output layer that is also the embedding.
+    routers and those that are tied to something else, such as an output layer that is also the embedding.
 
     ``skip`` names layers to leave alone. An entry is one or more whole parts of a dotted name, such as ``"lm_head"`` or
     ``"layers.0"``, or a pattern for all of it, such as ``"*.mlp.*_proj"``. After an error, no layer has been swapped.
 
     With ``fuse``, a Llama-style block makes one call for q, k and v, one for its gate, up projection and activation,
-    and one for its down projection and residual. ``batch_invariant`` goes to every ``Linear`` of the model.
+    and one for its down projection and residual. ``batch_invariant`` goes to every patched layer of the model.
     """
     if not isinstance(model, torch.nn.Module):
         raise ArgumentTypeError(f"patch: model is of type {type(model).__name__}; it must be a torch.nn.Module")
-    names = list(_choice.linear_layers(model))
-    if "" in names:
+    _v1.upgrade_experts(model)
+    names = list(_choice.layers(model))
+    if "" in names and not _expert_kinds.holds_experts(model):
         raise ArgumentError("patch: the model is itself one linear layer; use Linear.from_module(model, format)")
     format = None if format is None else _core.Format(format)
-    report = swap(model, format, _choice.matching("patch", _choice.as_patterns("patch", skip), names))
+    report = swap(model, format, _choice.skipped_layers("patch", _choice.as_patterns("patch", skip), model))
     report.fused, report.unfused = finish(model, fuse, batch_invariant)
     report.left_alone = _left_alone(model)
-    sets_invariance = batch_invariant and any(isinstance(it, Linear) for it in model.modules())
+    sets_invariance = batch_invariant and any(isinstance(it, PackedModule) for it in model.modules())
     if not (report.patched or (fuse and report.fused) or sets_invariance):
         causes = str(report).splitlines()[1:4] if names else ["The model has no nn.Linear or Conv1D"]
         warnings.warn("patch changed no layer. " + ". ".join(causes), PerformanceWarning, stacklevel=2)

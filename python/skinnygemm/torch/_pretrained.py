@@ -14,8 +14,8 @@ import torch
 
 from skinnygemm import _core
 from skinnygemm._checkpoint import Checkpoint
-from skinnygemm._errors import ArgumentTypeError, CheckpointError
-from skinnygemm.torch import _config, _experts, _loader_options, _patch
+from skinnygemm._errors import ArgumentError, ArgumentTypeError, CheckpointError
+from skinnygemm.torch import _choice, _config, _expert_kinds, _expert_names, _loader_options, _patch, _stacks
 from skinnygemm.torch._contents import CPU
 from skinnygemm.torch._linear import Linear, is_conv1d, is_plain_linear
 from skinnygemm.torch._tensor import FLOATS, PackedTensor, from_array, from_weight
@@ -68,15 +68,17 @@ class _Builder:
         modules = dict(self.skeleton.named_modules())
         conv1d = {_last(name) for name, it in modules.items() if is_conv1d(it)}
         biased = {_last(name) for name, it in modules.items() if getattr(it, "bias", None) is not None}
-        stack = next(filter(_experts.is_stack, modules.values()), None)
+        stack = next(filter(_expert_kinds.holds_experts, modules.values()), None)
         quantized = dict.fromkeys(name for name, _, is_dense in self.checkpoint._files.layers() if not is_dense)
-        stacks = {} if stack is None else _experts.stacks(self.checkpoint)
+        stacks = {} if stack is None else _expert_names.stacks(self.checkpoint)
         for key, members in stacks.items():
             names = [name for parts in members for name in parts]
             if stack is not None and any(name in quantized for name in names):
                 shapes = [self.checkpoint.shape(name) for name in members[0]]
                 n, k = sum(shape[0] for shape in shapes), shapes[0][1]
-                self.add_stand_in(key, members, (len(members), k, n) if stack.is_transposed else (len(members), n, k))
+                self.add_stand_in(
+                    key, members, (len(members), k, n) if _expert_kinds.is_transposed(stack) else (len(members), n, k)
+                )
                 for name in names:
                     quantized.pop(name, None)
                     self.state.pop(f"{name}.weight", None)
@@ -87,24 +89,39 @@ class _Builder:
             if _last(name) not in biased:
                 self.state.pop(f"{name}.bias", None)
 
-    def weight(self, names: list[str], dtype: torch.dtype) -> PackedTensor:
-        place = _core.Staged(self.runs_on)
-        if len(names) == 1:
-            weight = self.checkpoint.weight(names[0], place)
-        else:
-            weight = _core.Weight.concat([self.checkpoint[name] for name in names]).to(place)
-        tensor = from_weight(weight, self.device, dtype)
-        tensor._contents.layer = names[0]
-        return tensor
-
-    def linear(self, names: list[str], dtype: torch.dtype, bias: torch.Tensor | None, has_bias: bool) -> Linear:
+    def linear(self, name: str, dtype: torch.dtype, bias: torch.Tensor | None) -> Linear:
         """Some writers give every layer a bias, of zeros where the model has none. Any other is honoured."""
-        stored = [] if has_bias else [self.checkpoint.bias(name) for name in names]
-        if any(it is not None and it.any() for it in stored):
-            rows = [self.checkpoint.shape(name)[0] for name in names]
-            parts = [torch.zeros(n) if it is None else from_array(it) for n, it in zip(rows, stored, strict=True)]
-            bias = torch.cat([part.to(dtype) for part in parts])
-        return Linear(self.weight(names, dtype), None if bias is None else bias.detach().to(self.device))
+        if bias is None and (stored := self.stored_bias([name])) is not None:
+            bias = stored.to(dtype)
+        weight = from_weight(self.checkpoint.weight(name, _core.Staged(self.runs_on)), self.device, dtype)
+        weight._contents.layer = name
+        return Linear(weight, None if bias is None else bias.detach().to(self.device))
+
+    def stored_bias(self, names: list[str]) -> torch.Tensor | None:
+        """That of the rows of some layers, in f32, unless it is all zeros."""
+        stored = [self.checkpoint.bias(name) for name in names]
+        if not any(it is not None and it.any() for it in stored):
+            return None
+        rows = [self.checkpoint.shape(name)[0] for name in names]
+        parts = [torch.zeros(n) if it is None else from_array(it) for n, it in zip(rows, stored, strict=True)]
+        return torch.cat([part.float() for part in parts])
+
+    def projection(self, members: _Members, transposed: bool, dtype: torch.dtype) -> _stacks.Projection:
+        """Read a projection of a layer's experts, from the layers of single ones."""
+        parts = ([self.checkpoint[name] for name in names] for names in members)
+        experts = [it[0] if len(it) == 1 else _core.Weight.concat(it) for it in parts]
+        return _stacks.gather(experts, transposed, dtype, self.device, self.runs_on)
+
+    def place_experts(self, module: Any, key: str, members: _Members, dtype: torch.dtype) -> None:
+        name = _last(key)
+        if reason := _choice.obstacle_in_experts(module, quantizes=True, is_skeleton=True):
+            raise self.error(f"the quantized experts of {key!r} cannot run, as {reason}")
+        try:
+            projection = self.projection(members, _expert_kinds.is_transposed(module), dtype)
+        except ArgumentError as error:
+            raise self.error(f"{key!r}: {error}") from None
+        _stacks.place(module, name, projection, key)
+        _stacks.place_biases(module, name, [self.stored_bias(it) for it in members], projection.stacks[0])
 
     def swap(self, model: torch.nn.Module) -> None:
         unplaced = dict(self.members)
@@ -116,10 +133,10 @@ class _Builder:
             path, _, name = key.rpartition(".")
             module: Any = model.get_submodule(path)
             dtype = parameter.dtype
-            if _experts.is_stack(module):
-                _experts.install(module, name, [self.linear(it, dtype, None, module.has_bias) for it in members])
+            if _expert_kinds.holds_experts(module):
+                self.place_experts(module, key, members, dtype)
             elif is_plain_linear(module):
-                loaded = self.linear(members[0], dtype, module.bias, module.bias is not None)
+                loaded = self.linear(members[0][0], dtype, module.bias)
                 module.weight, module.bias = loaded.weight, loaded.bias
             else:
                 # An embedding or a router, which needs the values themselves.
@@ -175,7 +192,7 @@ def _build(checkpoint: Checkpoint, options: _loader_options.Options) -> Any:
     model_class, config = _config.model_class_and_config(transformers, checkpoint._files, checkpoint._model)
     for_model = options.apply_to(config)
     dtype = options.dtype or (config.dtype if config.dtype in FLOATS else torch.bfloat16)
-    if missing := _experts.missing_part(checkpoint):
+    if missing := _expert_names.missing_part(checkpoint):
         raise CheckpointError(f"{checkpoint._model!r}: {missing!r} is missing, which the other experts have")
     if options.quantization_config is not None:
         return _quantize(checkpoint, model_class, options, config=config, dtype=dtype, **for_model)

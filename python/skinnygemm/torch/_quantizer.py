@@ -17,12 +17,12 @@ from transformers.utils.quantization_config import QuantizationConfigMixin
 
 from skinnygemm import _core
 from skinnygemm._errors import CheckpointError, Error
-from skinnygemm.torch import _choice, _experts, _offload, _patch
+from skinnygemm.torch import _choice, _expert_kinds, _offload, _patch, _stacks
 from skinnygemm.torch._contents import CPU
 from skinnygemm.torch._folder import Folder
-from skinnygemm.torch._linear import Linear, is_conv1d
+from skinnygemm.torch._linear import is_conv1d
 from skinnygemm.torch._state import is_placeholder
-from skinnygemm.torch._tensor import SAVED_KEY, PackedTensor, quantized
+from skinnygemm.torch._tensor import SAVED_KEY, PackedTensor, from_weight, quantized
 
 METHOD = "skinnygemm"
 # Enough rows that their padding is as good as nothing.
@@ -58,8 +58,10 @@ class SkinnygemmConfig(QuantizationConfigMixin):
         return isinstance(other, SkinnygemmConfig) and vars(self) == vars(other)
 
 
-def _matrix_shape(module: Any) -> tuple[int, ...]:
-    return tuple(module.weight.shape[:: -1 if is_conv1d(module) else 1])
+def _matrix_shape(module: Any, name: str = "weight") -> tuple[int, ...]:
+    """``[N, K]`` of a layer, or of each expert of a stack."""
+    is_turned = _expert_kinds.is_transposed(module) if _expert_kinds.holds_experts(module) else is_conv1d(module)
+    return tuple(getattr(module, name).shape[-2:][:: -1 if is_turned else 1])
 
 
 def _check_shape(key: str, found: Any, wanted: Any) -> None:
@@ -82,16 +84,14 @@ class _Load(ConversionOps):
         self.on_disk: dict[str, dict[str, torch.Tensor]] = {}
         self._check_placeholders()
 
-        names = list(_choice.linear_layers(model))
         # A saved model may come back as another class, which has only some of its layers.
-        skip = [it for it in config.skip if not is_saved or it in names]
-        self.skipped = set(skip) if is_saved else _choice.matching("SkinnygemmConfig", skip, names)
+        self.skipped = set(config.skip) if is_saved else _choice.skipped_layers("SkinnygemmConfig", config.skip, model)
         chosen, _ = _choice.choose(model, self.skipped, quantizes=True, is_skeleton=True)
         tied = _choice.ties(model, chosen, model.all_tied_weights_keys)
-        self.keys = {f"{name}.weight" for name in chosen if is_saved or (self.format and name not in tied)}
-        for name, module in model.named_modules() if is_saved else ():
-            if _experts.is_stack(module):
-                self.keys |= {f"{name}.{stack}" for stack, it in module.named_parameters(recurse=False) if it.ndim == 3}
+        packed = [
+            it for it in chosen if is_saved or (self.format and it not in tied and not _choice.is_router(model, it))
+        ]
+        self.keys = {f"{name}.{it}" for name in packed for it in _choice.weight_names(chosen[name])}
         biases = self.folder.places.keys() & {f"{it}.bias" for it in self.folder.saved_layers()}
         theirs = model._keys_to_ignore_on_load_unexpected
         patterns = [*(theirs or ()), *(f"{re.escape(it)}$" for it in (SAVED_KEY, *biases))]
@@ -114,7 +114,8 @@ class _Load(ConversionOps):
     def element_size(self, model: Any, key: str, parameter: torch.Tensor) -> float:
         """What the loader plans a device's memory by."""
         if key in self.keys and not self.is_saved:
-            return self.bytes_per_element(*_matrix_shape(model.get_submodule(key.removesuffix(".weight"))))
+            path, _, name = key.rpartition(".")
+            return self.bytes_per_element(*_matrix_shape(model.get_submodule(path), name))
         sizes = map(self.folder.saved_bytes, (key, self.prefix + key, key.removeprefix(self.prefix)))
         return (max(sizes) / max(parameter.numel(), 1) if key in self.keys else 0) or parameter.element_size()
 
@@ -130,25 +131,44 @@ class _Load(ConversionOps):
         return _offload.main_device(self.device_map) if tensor.is_cpu else tensor.device
 
     def _read(self, layer: str, placeholder: torch.Tensor) -> tuple[PackedTensor, torch.Tensor | None]:
-        bias = self.folder.bias(layer)
-        weight = self.folder.weight(layer, placeholder.device, placeholder.dtype, self._runs_on(placeholder))
-        return weight, None if bias is None else bias.to(placeholder)
+        bias, weight = self.folder.bias(layer), self.folder.weight(layer, self._runs_on(placeholder))
+        return from_weight(weight, placeholder.device, placeholder.dtype), None if bias is None else bias.to(
+            placeholder
+        )
 
-    def _read_experts(self, stack: Any, key: str, layers: list[str], placeholder: torch.Tensor) -> None:
-        experts = [Linear(*self._read(it, placeholder)) for it in layers]
-        for i, expert in enumerate(experts):
-            shape = expert.weight.shape[:: -1 if stack.is_transposed else 1]
-            _check_shape(key, (len(experts), *shape), self.shapes[key])
-            self._adopt(f"{key}.{i}", expert.weight, expert.bias)
-        _experts.install(stack, key.rpartition(".")[2], experts)
+    def _pack_experts(self, module: Any, key: str, tensor: torch.Tensor, source: str, layers: list[str]) -> None:
+        """Put one projection into the module: the saved ``layers``, or else ``tensor`` in our format."""
+        path, _, name = key.rpartition(".")
+        transposed, runs_on = _expert_kinds.is_transposed(module), self._runs_on(tensor)
+        experts = [self.folder.weight(it, CPU) for it in layers]
+        try:
+            if layers:
+                projection = _stacks.gather(experts, transposed, tensor.dtype, tensor.device, runs_on)
+            else:
+                assert self.format is not None
+                projection = _stacks.Projection([_stacks.rounded(tensor, self.format, transposed, runs_on)])
+        except Error as error:
+            raise type(error)(f"SkinnygemmConfig: {key!r}: {error}") from None
+        _check_shape(key, projection.shape(), self.shapes[key])
+        _stacks.place(module, name, projection, key)
+        _stacks.place_biases(module, name, [self.folder.bias(it) for it in layers], tensor)
+        if not layers:
+            self.folder.release(source)
+            self.folder.release_experts(path)
+        if _offload.place_of(self.device_map, key) == "disk":
+            for stack in projection.stacks:
+                stack._contents.move_to_file(None)
+            self.on_disk.setdefault(path, {}).update(projection.named(name))
+            if f"{key}_bias" not in self.shapes and hasattr(module, f"{name}_bias"):
+                self.on_disk[path][f"{name}_bias"] = getattr(module, f"{name}_bias").detach()
 
     def _pack(self, model: Any, key: str, tensor: torch.Tensor, source: str) -> torch.Tensor | None:
         """The parameter for ``key``, or None if this has put it into the model. ``source`` is its key in the files."""
         path = key.rpartition(".")[0]
         module = model.get_submodule(path)
         layers = self.folder.layers_of(source) if self.is_saved and is_placeholder(tensor) else []
-        if layers and _experts.is_stack(module):
-            self._read_experts(module, key, layers, tensor)
+        if _expert_kinds.holds_experts(module) and (layers or self.format is not None):
+            self._pack_experts(module, key, tensor, source, layers)
             return None
         if layers:
             weight, bias = self._read(layers[0], tensor)

@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 
 @dataclass
 class PatchReport:
-    """What ``patch`` did. Every linear layer of the model is in ``patched`` or ``skipped``, under each of its names."""
+    """What ``patch`` did. Every linear layer and module of experts is in ``patched`` or ``skipped``, by each name."""
 
     __module__ = "skinnygemm.torch"
 
@@ -25,13 +25,16 @@ class PatchReport:
     unfused: dict[str, str] = field(default_factory=dict)
     """With ``fuse``: why each other block with such projections stays as it was."""
     left_alone: dict[str, int] = field(default_factory=dict)
-    """The bytes of each large parameter that no patched layer holds, such as an embedding or a stack of experts."""
+    """The bytes of each large parameter that no patched layer holds, such as an embedding."""
+    routers: list[str] = field(default_factory=list)
+    """Patched layers that were not quantized, as they choose or weigh experts."""
 
     def __str__(self) -> str:
         formats = ", ".join(f"{count} as {format}" for format, count in Counter(self.patched.values()).items())
         sizes = f"{self.bytes_before / 2**20:.1f} MiB of weights became {self.bytes_after / 2**20:.1f} MiB"
         lines = [f"Patched {len(self.patched)} layers: {formats}. {sizes}." if self.patched else "Patched no layer."]
         lines += [f"Did not quantize {name!r}: it is tied to {other!r}" for name, other in self.tied.items()]
+        lines += [f"Did not quantize {_some(self.routers)}: it is a router"] if self.routers else []
         for verb, notes in [("Skipped", self.skipped), ("Fused", self.fused), ("Did not fuse", self.unfused)]:
             by_note = defaultdict(list)
             for name, note in notes.items():

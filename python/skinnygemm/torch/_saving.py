@@ -14,9 +14,10 @@ from typing import Any
 import torch
 from transformers.modeling_utils import PreTrainedModel
 
-from skinnygemm.torch import _choice, _experts, _fusions
+from skinnygemm.torch import _choice, _fusions, _v1
 from skinnygemm.torch._contents import CPU
-from skinnygemm.torch._linear import Linear
+from skinnygemm.torch._experts import Experts
+from skinnygemm.torch._module import PackedModule
 from skinnygemm.torch._tensor import SAVED_KEY, PackedTensor
 
 _save_pretrained = PreTrainedModel.save_pretrained
@@ -24,15 +25,16 @@ _save_pretrained = PreTrainedModel.save_pretrained
 
 def _mark(model: Any) -> dict[str, Any] | None:
     """The ``SkinnygemmConfig`` of the model as it is now, or None if it has no packed layer."""
-    layers = _choice.linear_layers(model)
-    ours = [it for it in layers.values() if isinstance(it, Linear)]
-    formats = Counter(it.weight.format for it in ours if isinstance(it.weight, PackedTensor))
+    layers = _choice.layers(model)
+    ours = [it for it in layers.values() if isinstance(it, PackedModule)]
+    weights = [getattr(it, name) for it in ours for name in _choice.weight_names(it)]
+    formats = Counter(it.format for it in weights if isinstance(it, PackedTensor))
     if not formats:
         return None
     return {
         "quant_method": "skinnygemm",
         "format": str(formats.most_common(1)[0][0]),
-        "skip": [name for name, it in layers.items() if not isinstance(it, Linear)],
+        "skip": [name for name, it in layers.items() if not isinstance(it, PackedModule)],
         "fuse": any(joint in vars(it) for it in model.modules() for joint in _fusions.JOINTS),
         "batch_invariant": all(it.batch_invariant for it in ours),
     }
@@ -44,7 +46,7 @@ def _placeholders(model: Any, state: dict[str, Any]) -> dict[str, torch.Tensor]:
     Our quantizer reads the saved weight in its place. Without us, transformers refuses its shape, where it would fill a
     missing tensor with random values.
     """
-    stacks = {name for name, it in model.named_modules() if _experts.is_stack(it)}
+    stacks = {name for name, it in model.named_modules(remove_duplicate=False) if isinstance(it, Experts)}
     layers = [key.removesuffix(f".{SAVED_KEY}") for key in state if key.endswith(f".{SAVED_KEY}")]
     keys = [
         it.rpartition(".")[0] if it.rsplit(".", 2)[0] in stacks and it[-1].isdigit() else f"{it}.weight"
@@ -66,6 +68,7 @@ def _replaced(owner: Any, name: str, value: Any) -> Iterator[None]:
 
 @functools.wraps(_save_pretrained)
 def save_pretrained(self: Any, *args: Any, **kwargs: Any) -> Any:
+    _v1.upgrade_experts(self)
     # With an adapter, transformers saves only that.
     mark = None if getattr(self, "_hf_peft_config_loaded", False) else _mark(self)
     if mark is None:

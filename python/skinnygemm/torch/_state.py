@@ -70,6 +70,12 @@ def prepare_to_load(
     is_turned = layer._for_conv1d and not layer.transposed and not isinstance(own, PackedTensor)
     if is_turned and isinstance(plain, torch.Tensor) and plain.ndim == 2:
         state[key] = plain.T
+    if layer._is_router and own is not None and not isinstance(own, PackedTensor) and saved_key in state:
+        # A router stays plain, so it takes the values of a packed one.
+        try:
+            state[key] = from_saved(state.pop(saved_key), CPU, own.dtype)._dense()
+        except Error as error:
+            errors.append(f"{saved_key}: {error}")
     if not isinstance(own, PackedTensor) or (isinstance(plain, PackedTensor) and saved_key not in state):
         return
     if key in state and not is_placeholder(plain):

@@ -1,6 +1,7 @@
 """A packed weight as a tensor, so that PyTorch moves, counts, swaps and compiles it as it does any parameter."""
 
 import copy
+import math
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -21,7 +22,7 @@ _NOWHERE = 1 << 62
 
 
 class Geometry(NamedTuple):
-    """Which elements of the row-major matrix a view has, as for ``as_strided``."""
+    """Which elements of the row-major matrix or stack a view has, as for ``as_strided``."""
 
     shape: tuple[int, ...]
     strides: tuple[int, ...]
@@ -35,7 +36,14 @@ class Geometry(NamedTuple):
     def of_all(cls, memory: Memory) -> "Geometry":
         if memory.packing is None:
             return cls(tuple(memory.buffer.shape), memory.buffer.stride(), 0)
-        return cls(memory.packing.shape, (max(memory.packing.shape[1], 1), 1), 0)
+        shape = memory.packing.shape
+        strides = (max(shape[-1], 1), 1)
+        return cls(shape, strides if len(shape) == 2 else (max(shape[1], 1) * strides[0], *strides), 0)
+
+    def transposed(self) -> "Geometry":
+        """With the last two dimensions swapped."""
+        shape, strides = ((*it[:-2], *it[:-3:-1]) for it in (self.shape, self.strides))
+        return Geometry(shape, strides, self.offset)
 
 
 class _BytesPerElement(float):
@@ -49,6 +57,8 @@ class _BytesPerElement(float):
 
 class PackedTensor(torch.Tensor):
     """The ``weight`` of a quantized ``Linear``: an ``[N, K]`` parameter whose values are a packed ``Weight``.
+
+    A stack of experts is one too, with three dimensions.
 
     ``dtype`` is the type that it has towards PyTorch. The default is that of its values or scales, or else float32.
     Products with it run on the kernels, views share its memory, and other operations get the dequantized values.
@@ -85,6 +95,12 @@ class PackedTensor(torch.Tensor):
         with torch.inference_mode(self.is_inference()):
             return wrap(self._contents, self.dtype, geometry)
 
+    def _is_all(self, transposed: bool) -> bool:
+        """Whether it is all of the contents: as they are, or else with the last two dimensions swapped."""
+        if not transposed:
+            return self._whole_contents is not None
+        return Geometry.of(self) == Geometry.of_all(self._contents.memory).transposed()
+
     def _all_values(self, dtype: torch.dtype) -> torch.Tensor:
         """All of the contents as a plain tensor. For dense ones it may be their own memory."""
         buffer, packing = self._contents.memory
@@ -104,9 +120,11 @@ class PackedTensor(torch.Tensor):
         weight = self._contents.weight().to(self.device) if self._is_dense() else self._runnable_weight()
         if self._whole_contents:
             return weight
-        k = max(weight.shape[1], 1)
+        n, k = (max(it, 1) for it in weight.shape[-2:])
         row, column = divmod(int(self.storage_offset()), k)
-        if self.ndim != 2 or self.stride() != (k, 1) or column + self.shape[1] > k:
+        if len(weight.shape) == 3:
+            weight, row = weight[row // n], row % n
+        if self.ndim != 2 or self.stride() != (k, 1) or column + self.shape[1] > k or row + self.shape[0] > n:
             raise self._contents.refusal(
                 f"be packed as a view with shape {list(self.shape)} and strides {self.stride()}"
             )
@@ -128,7 +146,7 @@ class PackedTensor(torch.Tensor):
         """What ``sg.linear`` multiplies by."""
         if self._whole_contents:
             return self._contents.operand(self.dtype)
-        is_rows = self.ndim == 2 and self.stride() == Geometry.of_all(self._contents.memory).strides
+        is_rows = self.ndim == 2 and self.stride() == Geometry.of_all(self._contents.memory).strides[-2:]
         return self._as_weight() if is_rows and not self._is_dense() else self._dense()
 
     @property
@@ -137,7 +155,7 @@ class PackedTensor(torch.Tensor):
         packing = self._contents.memory.packing
         if packing is None:
             return _core.Format(str(self.dtype).removeprefix("torch."))
-        return packing.format if self._whole_contents else self._as_weight().format
+        return packing.format if self._is_all(False) or self._is_all(True) else self._as_weight().format
 
     def to_bytes(self) -> bytes:
         """As ``Weight.to_bytes``."""
@@ -153,7 +171,7 @@ class PackedTensor(torch.Tensor):
         buffer, packing = self._contents.memory
         if packing is None:
             return buffer.element_size()
-        return _BytesPerElement(packing.alone().buffer_bytes / max(packing.shape[0] * packing.shape[1], 1))
+        return _BytesPerElement(packing.alone().buffer_bytes / max(math.prod(packing.shape), 1))
 
     @property
     def nbytes(self) -> int:  # type: ignore[override]
@@ -262,24 +280,35 @@ def wrap(contents: Contents, dtype: torch.dtype, geometry: Geometry | None = Non
     return tensor
 
 
-def _parameter(contents: Contents, dtype: torch.dtype) -> PackedTensor:
+def as_parameter(contents: Contents, dtype: torch.dtype, geometry: Geometry | None = None) -> PackedTensor:
     with torch.inference_mode(False):
-        tensor = wrap(contents, dtype)
+        tensor = wrap(contents, dtype, geometry)
     # This is how `nn.Parameter` marks a subclass.
     tensor._is_param = True
     return tensor
 
 
-def around(values: torch.Tensor, layer: str | None) -> PackedTensor:
-    """A parameter that reads plain values in place, and can be loaded with packed ones again."""
-    return _parameter(Contents(Memory(values.detach().contiguous(), None), layer), values.dtype)
+def around(values: torch.Tensor, layer: str | None, transposed: bool = False) -> PackedTensor:
+    """A parameter that reads plain values in place, and can be loaded with packed ones again.
+
+    With ``transposed``, its memory has the last two dimensions swapped.
+    """
+    memory = Memory((values.mT if transposed else values).detach().contiguous(), None)
+    return as_parameter(
+        Contents(memory, layer), values.dtype, Geometry.of_all(memory).transposed() if transposed else None
+    )
+
+
+def format_of(weight: torch.Tensor) -> _core.Format:
+    """Of a packed or a plain weight."""
+    return weight.format if isinstance(weight, PackedTensor) else _core.Format(str(weight.dtype).removeprefix("torch."))
 
 
 def from_weight(weight: _core.Weight, device: torch.device, dtype: torch.dtype | None = None) -> PackedTensor:
     """A parameter with a copy of the bytes of ``weight``. For a GPU, those must be packed for it."""
     names = {"f16": torch.float16, "bf16": torch.bfloat16}
     natural = names.get(weight.format.scale_dtype or weight.format.element, torch.float32)
-    return _parameter(Contents(store(weight, device)), dtype or natural)
+    return as_parameter(Contents(store(weight, device)), dtype or natural)
 
 
 def torch_device(device: Any) -> torch.device:
@@ -303,14 +332,18 @@ def saved(contents: Contents) -> torch.Tensor:
     return torch.from_numpy(_core.save_weight(contents.weight()))
 
 
+def saved_weight(data: Any, runs_on: torch.device) -> _core.Weight:
+    """Read what ``saved`` gave. The weight is on the host, packed for ``runs_on``."""
+    if not isinstance(data, torch.Tensor):
+        raise ArgumentTypeError(f"it is of type {type(data).__name__}, not a tensor")
+    return _core.Weight.from_bytes(data.detach().to(CPU).contiguous(), _core.Staged(runs_on))
+
+
 def from_saved(
     data: Any, device: torch.device, dtype: torch.dtype | None, runs_on: torch.device | None = None
 ) -> PackedTensor:
-    """Read what ``saved`` gave. On the host, ``runs_on`` is where it will be moved to."""
-    if not isinstance(data, torch.Tensor):
-        raise ArgumentTypeError(f"it is of type {type(data).__name__}, not a tensor")
-    weight = _core.Weight.from_bytes(data.detach().to(CPU).contiguous(), _core.Staged(runs_on or device))
-    return from_weight(weight, device, dtype)
+    """As ``saved_weight``, as a parameter on ``device``. On the host, ``runs_on`` is where it will be moved to."""
+    return from_weight(saved_weight(data, runs_on or device), device, dtype)
 
 
 def restore_tensor(

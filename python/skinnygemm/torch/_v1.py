@@ -1,4 +1,7 @@
-"""Opens the pickles of version 1, where a child of a ``Linear`` held its weight, and fusing replaced layers."""
+"""Opens the pickles of version 1, where a child of a ``Linear`` held its weight, and fusing replaced layers.
+
+Also those in which each expert of a quantized checkpoint was a ``Linear``.
+"""
 
 import sys
 from functools import partial
@@ -6,12 +9,45 @@ from typing import Any
 
 import torch
 
-from skinnygemm.torch import _fusions, _joint
+from skinnygemm.torch import _expert_kinds, _experts, _fusions, _joint, _stacks
+from skinnygemm.torch._contents import CPU
 from skinnygemm.torch._linear import Linear
 from skinnygemm.torch._tensor import PackedTensor, from_saved
 
 # They name `_split` and `_gather` in this module.
 sys.modules["skinnygemm.torch._joints"] = sys.modules[__name__]
+
+
+def _forward(experts: torch.nn.Module, *args: Any, **kwargs: Any) -> Any:
+    """The ``forward`` of such experts. No code of ours sees them being unpickled, so their first use upgrades them."""
+    upgrade_experts(experts)
+    return type(experts).forward(experts, *args, **kwargs)
+
+
+vars(_experts)["_forward"] = _forward
+
+
+def upgrade_experts(model: torch.nn.Module) -> None:
+    """Turn the lists of ``Linear`` that hold a model's experts into stacks."""
+    for module in list(model.modules()):
+        wrapped = "_old_forward" if "_old_forward" in vars(module) else "forward"
+        if getattr(vars(module).get(wrapped), "func", None) is not _forward:
+            continue
+        is_invariant = False
+        for name in _expert_kinds.projections(module):
+            layers: Any = module._modules.get(name)
+            if layers is not None:
+                like, is_invariant = layers[0].weight, layers[0].batch_invariant
+                weights = [it.weight._as_weight().to(CPU) for it in layers]
+                transposed = _expert_kinds.is_transposed(module)
+                projection = _stacks.gather(weights, transposed, like.dtype, like.device, like.device)
+                delattr(module, name)
+                _stacks.place(module, name, projection, like._contents.layer)
+                _stacks.place_biases(module, name, [it.bias for it in layers], like)
+        _experts.take_over(module, None)
+        vars(module)["batch_invariant"] = is_invariant
+        if wrapped == "forward":
+            del vars(module)["forward"]
 
 
 def _split() -> None:
