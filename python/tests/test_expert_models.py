@@ -165,7 +165,7 @@ def test_it_is_copied_pickled_moved_and_loaded(kind, device):
     for format, assign in [(FORMAT, False), ("int8", False), ("int8", True)]:
         other = patched(dense, format).to(device)
         stack = first_experts(other).down_proj
-        stack.mul_(2)
+        stack.zero_()
         other.load_state_dict(model.state_dict(), assign=assign)
         assert assign or first_experts(other).down_proj is stack
         assert_same_logits(other.to(device), model)
@@ -265,10 +265,10 @@ def test_a_bias_of_one_expert_that_the_model_lacks_counts(tmp_path):
 
 
 def test_routers_stay_unquantized(tmp_path):
-    dense = dense_model("jamba")
+    dense = dense_model("hunyuan_v1_moe")
     dense.save_pretrained(tmp_path)
     report = sg.torch.patch(dense, FORMAT)
-    assert report.routers == ["model.layers.1.feed_forward.router"] and "it is a router" in str(report)
+    assert report.routers == [f"model.layers.{i}.mlp.gate.wg" for i in (0, 1)] and "it is a router" in str(report)
     loaded = AutoModelForCausalLM.from_pretrained(tmp_path, quantization_config=sg.torch.SkinnygemmConfig(FORMAT))
     for it in (dense, loaded):
         router = it.get_submodule(report.routers[0])
@@ -276,10 +276,10 @@ def test_routers_stay_unquantized(tmp_path):
 
 
 def test_a_state_with_dense_experts_and_a_packed_router_loads_exactly():
-    dense = dense_model("jamba")
+    dense = dense_model("hunyuan_v1_moe")
     source, model = patched(dense, skip=["experts"]), patched(dense)
-    block = source.model.layers[1].feed_forward
-    block.router = sg.torch.Linear.from_module(block.router, FORMAT)
+    gate = source.model.layers[1].mlp.gate
+    gate.wg = sg.torch.Linear.from_module(gate.wg, FORMAT)
     model.load_state_dict(source.state_dict())
     assert_same_logits(model, source)
 

@@ -1,4 +1,4 @@
-"""Stacks, ``experts``, ``grouped_linear`` and ``Swiglu`` as Python has them. The conformance suite has the arithmetic."""
+"""Stacks, ``experts``, ``grouped_linear`` and ``Swiglu`` in Python. The conformance suite has the arithmetic."""
 
 import pickle
 

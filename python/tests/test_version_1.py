@@ -53,3 +53,23 @@ def test_a_folder_loads_and_is_then_saved_for_transformers(tmp_path):
         torch.testing.assert_close(it(torch.arange(6)[None]).logits, EXPECTED["logits"])
     with pytest.raises(sg.CheckpointError, match=r"load it with sg\.torch\.from_pretrained"):
         AutoModelForCausalLM.from_pretrained(STORED / "folder", quantization_config=sg.torch.SkinnygemmConfig("int4"))
+
+
+def test_experts_that_were_saved_one_by_one():
+    """Those of the second layer differ in format."""
+    stored = STORED / "experts"
+    expected, state = load_file(stored / "expected.safetensors"), torch.load(stored / "state.pt", weights_only=True)
+    for load in (sg.torch.from_pretrained, AutoModelForCausalLM.from_pretrained):
+        model = load(stored / "folder")
+        torch.testing.assert_close(model(torch.arange(6)[None]).logits, expected["logits"])
+    del model.config.quantization_config
+    fresh = AutoModelForCausalLM.from_config(model.config)
+    sg.torch.patch(fresh, "int4", skip=["self_attn", "lm_head"])
+    fresh.load_state_dict(state)
+    torch.testing.assert_close(fresh(torch.arange(6)[None]).logits, expected["logits"])
+    torch.testing.assert_close(fresh.state_dict(), state, rtol=0, atol=0)
+
+    module = torch.load(stored / "module.pt", weights_only=False)
+    for it in (copy.deepcopy(module), pickle.loads(pickle.dumps(module)), module):
+        torch.testing.assert_close(it(expected["x"], expected["ids"], expected["weights"]), expected["y"])
+        assert isinstance(it, sg.torch.Experts)

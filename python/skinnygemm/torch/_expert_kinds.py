@@ -127,15 +127,15 @@ def fused_activation(module: torch.nn.Module) -> str | None:
     if has_state or getattr(module, "has_post_expert_norm", False):
         return None
     points = torch.tensor([sign * it for it in _MAGNITUDES for sign in (1, -1)], dtype=torch.float64, device=CPU)
-    a, b = torch.cartesian_prod(points, points).unbind(1)
-    # Halves and interleaved columns both pair each value with each, and give different results.
-    values = torch.stack([a, b, b, a / 2], 1)
+    triples = torch.cartesian_prod(points, points, points)
+    # The columns vary independently, so that halves and interleaved columns give different results.
+    values = torch.cat([triples, 0.7 * triples[:, 2:].roll(5, 0)], 1)
     try:
         theirs = activate(module, values.clone()).double()
     except RuntimeError:
         # It needs the layer's own width, type or device, as none of ours does.
         return None
     for name, ours in _candidates(module, values):
-        if ours.shape == theirs.shape and torch.allclose(ours, theirs, rtol=1e-5, atol=1e-6):
+        if ours.shape == theirs.shape and torch.allclose(ours, theirs, rtol=1e-6, atol=1e-6):
             return name
     return None

@@ -33,7 +33,8 @@ class _MixedIn(torch.nn.Module):
 
     @classmethod
     def _mix_into(cls, module: torch.nn.Module) -> None:
-        module.__class__ = _derived(cls, type(module))
+        bases: tuple[type, type] = cls, type(module)
+        module.__class__ = _derived(*bases)
         _offload.rebind(module)
 
     def __reduce_ex__(self, protocol: Any) -> Any:
@@ -153,7 +154,7 @@ class Experts(PackedModule, _MixedIn):
                 self.register_buffer(f"{name}_maps", maps.to(device), persistent=False)
 
     def _save_to_state_dict(self, destination: dict[str, Any], prefix: str, keep_vars: bool) -> None:
-        super()._save_to_state_dict(destination, prefix, keep_vars)  # type: ignore[no-untyped-call]
+        super()._save_to_state_dict(destination, prefix, keep_vars)
         for name in () if keep_vars else self._projections:
             _expert_state.save(self, name, destination, prefix)
 

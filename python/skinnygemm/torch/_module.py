@@ -24,7 +24,7 @@ class PackedModule(torch.nn.Module):
     batch_invariant = False
 
     def _apply(self, fn: Callable[[torch.Tensor], torch.Tensor], recurse: bool = True) -> Any:
-        packed = {name: it for name, it in self._parameters.items() if isinstance(it, PackedTensor)}
+        packed: dict[str, Any] = {name: it for name, it in self._parameters.items() if isinstance(it, PackedTensor)}
         # PyTorch would swap each tensor for the new one, which it refuses once the compiler has seen it.
         with torch.no_grad():
             results = {name: fn(it) for name, it in packed.items()}

@@ -40,16 +40,13 @@ def compute(
     return (gate * call(*parts[1], out_dtype=torch.float32)).to(_natural_type(x))
 
 
-@torch.compiler.assume_constant_result
-def _swiglu_text(alpha: float, beta: float, limit: float | None, interleaved: bool) -> str:
-    return str(_core.Swiglu(alpha, beta, limit, interleaved))
-
-
 def activation_text(activation: Any) -> Any:
-    """An activation as an operator takes it. The compiler cannot call the native module, but can read attributes."""
-    if isinstance(activation, _core.Swiglu):
-        return _swiglu_text(activation.alpha, activation.beta, activation.limit, activation.interleaved)
-    return activation
+    """An activation as an operator takes it. The compiler cannot call ``str`` on a ``Swiglu``, but reads attributes."""
+    if not isinstance(activation, _core.Swiglu):
+        return activation
+    limit = "" if activation.limit is None else f",limit={activation.limit}"
+    order = ",interleaved" if activation.interleaved else ""
+    return f"swiglu(alpha={activation.alpha},beta={activation.beta}{limit}{order})"
 
 
 def _natural_type(x: torch.Tensor) -> torch.dtype:

@@ -51,7 +51,7 @@ def _replacements(chosen: dict[str, Any], format: _core.Format | None, report: P
 
 def _new_stacks(chosen: dict[str, Any], format: _core.Format | None, report: PatchReport) -> dict[str, dict[str, Any]]:
     """For each module of experts, the parameters that it is to have. Stacks that were shared go on being so."""
-    made: dict[Any, torch.Tensor] = {}
+    made: dict[Any, Any] = {}
     stacks: dict[str, dict[str, Any]] = {name: {} for name in chosen}
     for name, module in chosen.items():
         transposed = _expert_kinds.is_transposed(module)

@@ -83,7 +83,7 @@ def gather(
 
 def scatter(stacks: Sequence[torch.Tensor], members: Sequence[Sequence[int]], transposed: bool) -> list[_core.Weight]:
     """The reverse of ``gather``. The experts share the memory of packed stacks."""
-    experts = {}
+    experts: dict[int, _core.Weight] = {}
     for stack, its_members in zip(stacks, members or [range(len(stacks[0]))], strict=True):
         if isinstance(stack, PackedTensor) and stack._is_all(transposed):
             weight = stack._contents.weight()
