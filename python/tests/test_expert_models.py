@@ -2,6 +2,7 @@
 
 import copy
 import functools
+import json
 import pickle
 
 import accelerate
@@ -9,8 +10,8 @@ import pytest
 import torch
 import transformers
 from architectures import build
-from checkpoints import edit_tensors
-from test_pretrained import pair
+from checkpoints import edit_tensors, write
+from test_pretrained import as_gptq, pair
 from tiny_models import TOKENS, assert_same_logits, is_packed, logits, patched, twin
 from transformers import AutoModelForCausalLM
 
@@ -151,6 +152,20 @@ def test_a_captured_block_follows_its_input_and_a_loaded_state(kind):
         block.load_state_dict(block.state_dict())
 
 
+@pytest.mark.usefixtures("gpu")
+def test_a_graph_gives_nan_once_the_experts_are_grouped_anew():
+    module, inputs = first_experts(with_mixed_formats("mixtral")[0]).cuda(), routed("cuda")
+    other, old = first_experts(patched(_built("mixtral"))).cuda(), module.down_proj
+    values = old.dequantize()
+    module(*inputs)
+    with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
+        y = module(*inputs)
+    module.load_state_dict(other.state_dict())
+    graph.replay()
+    assert y.isnan().all() and torch.equal(old.dequantize(), values)
+    assert torch.equal(module(*inputs), other(*inputs))
+
+
 @pytest.mark.parametrize("kind", ["mixtral", "gpt_oss", "llama4_text"])
 def test_it_is_copied_pickled_moved_and_loaded(kind, device):
     dense = dense_model(kind)
@@ -234,7 +249,8 @@ def test_an_id_of_another_rank_contributes_nothing(mixed, device):
 def test_stacks_are_offloaded(mixed, device, tmp_path):
     model = with_mixed_formats("gpt_oss")[0] if mixed else patched(_built("gpt_oss"))
     model.save_pretrained(tmp_path / "packed")
-    near = dict.fromkeys(["model.embed_tokens", "model.rotary_emb", "model.layers.0", "model.norm", "lm_head"], device)
+    place = 0 if device == "cuda" else device
+    near = dict.fromkeys(["model.embed_tokens", "model.rotary_emb", "model.layers.0", "model.norm", "lm_head"], place)
     placing = {"device_map": near | {"model.layers.1": "disk"}, "offload_folder": tmp_path / "away"}
     ways = [
         accelerate.cpu_offload(copy.deepcopy(model), torch.device(device)),
@@ -262,6 +278,31 @@ def test_a_bias_of_one_expert_that_the_model_lacks_counts(tmp_path):
     expected = first_experts(dense)(*inputs).detach() + torch.tensor([[0.5], [0]])
     for it in (model, AutoModelForCausalLM.from_pretrained(tmp_path / "saved")):
         assert_close(first_experts(it)(*inputs), expected)
+
+
+def test_llama_4_from_a_checkpoint_of_single_experts(tmp_path):
+    dense = dense_model("llama4_text")
+    dense.save_pretrained(tmp_path / "dense")
+    tensors = {key: it for key, it in dense.state_dict().items() if it.ndim < 3}
+    for name, module in experts_of(dense).items():
+        for i, (gate_up, down) in enumerate(zip(module.gate_up_proj.mT, module.down_proj.mT, strict=True)):
+            for part, matrix in zip(["gate_proj", "up_proj", "down_proj"], [*gate_up.chunk(2), down], strict=True):
+                stored, values = as_gptq(f"{name}.{i}.{part}", matrix)
+                tensors |= stored
+                matrix.copy_(values)
+    config = json.loads((tmp_path / "dense" / "config.json").read_text())
+    folder = write(tmp_path / "quantized", tensors, {"quant_method": "gptq", "bits": 8, "group_size": -1}, **config)
+    model = sg.torch.from_pretrained(folder)
+    assert first_experts(model).down_proj.format.bits == 8
+    assert_same_logits(model, dense)
+
+
+def test_a_shared_stack_stays_shared():
+    model = dense_model("mixtral")
+    first, second = experts_of(model).values()
+    second.down_proj = first.down_proj
+    sg.torch.patch(model, FORMAT)
+    assert second.down_proj is first.down_proj and first.down_proj.format.bits == 4
 
 
 def test_routers_stay_unquantized(tmp_path):

@@ -135,18 +135,25 @@ class Contents:
             _streams.wait_for(copy.copy_(buffer))
         return Contents(Memory(copy, packing.alone()), self.layer)
 
-    def retire(self) -> None:
-        """Spoil the memory if a graph was captured over it. That then gives NaN, not stale values or a fault."""
+    def _replace(self, memory: Memory) -> None:
+        """A graph that was captured over the old memory then gives NaN, and neither stale values nor a fault."""
         buffer, packing = self.memory
         if packing is not None and _streams.captured_types(buffer):
             for start, end in packing.planes():
                 buffer[start:end] = 0xFF
             _streams.wait_for(buffer)
             self._retired.append(buffer)
-
-    def _replace(self, memory: Memory) -> None:
-        self.retire()
         self._hold(memory)
+
+    def succeed(self, old: "Contents", companion: torch.Tensor | None) -> None:
+        """Take the place of ``old``, which keeps its values. A graph that was captured over it then gives NaN.
+
+        ``companion`` is a tensor that such a graph reads too.
+        """
+        if _streams.captured_types(old.memory.buffer):
+            self._retired += [old.memory.buffer, *([] if companion is None else [companion])]
+            old._replace(old.copy(old.memory.buffer.device).memory)
+        self._retired += old._retired
 
     def overwrite(self, source: "Contents") -> None:
         """Take the values and the format of another weight of this shape: in place, unless they do not fit."""

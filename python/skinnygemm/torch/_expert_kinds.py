@@ -92,6 +92,12 @@ def unknown_forward(module: torch.nn.Module) -> str | None:
     return next((f"it has the unknown option {name}" for name in flags if name not in _KNOWN_FLAGS), None)
 
 
+def is_hooked(module: Any) -> bool:
+    """Those of transformers do not count, as they only record outputs."""
+    hooks = [*module._forward_hooks.values(), *module._forward_pre_hooks.values()]
+    return any(not getattr(it, "__module__", "").startswith("transformers.") for it in hooks)
+
+
 def activate(module: Any, values: torch.Tensor) -> Any:
     """The module's own activation, on a matrix of results of its first projection."""
     if is_llama4(module):
@@ -122,8 +128,8 @@ def _candidates(module: torch.nn.Module, values: torch.Tensor) -> Iterator[tuple
 
 def fused_activation(module: torch.nn.Module) -> str | None:
     """The activation of the kernels that gives what the module's own does, or None. Both are tried on a grid."""
-    # A child with a state, such as a norm or a learned curve, may compute something else tomorrow.
-    has_state = any(list(it.parameters()) or list(it.buffers()) for it in module.children())
+    # A child with a state, such as a norm or a learned curve, may change, and a hook must not see the grid.
+    has_state = any(list(it.parameters()) or list(it.buffers()) or is_hooked(it) for it in module.children())
     if has_state or getattr(module, "has_post_expert_norm", False):
         return None
     points = torch.tensor([sign * it for it in _MAGNITUDES for sign in (1, -1)], dtype=torch.float64, device=CPU)
@@ -132,7 +138,7 @@ def fused_activation(module: torch.nn.Module) -> str | None:
     values = torch.cat([triples, 0.7 * triples[:, 2:].roll(5, 0)], 1)
     try:
         theirs = activate(module, values.clone()).double()
-    except RuntimeError:
+    except Exception:
         # It needs the layer's own width, type or device, as none of ours does.
         return None
     for name, ours in _candidates(module, values):

@@ -71,11 +71,11 @@ def _take(module: Any, name: str, projection: _stacks.Projection, assigns: bool)
         for its_name, stack in new.items():
             getattr(module, its_name)._contents.overwrite(stack._contents)
         return
-    for its_name in _stacks.names(module, name):
-        if isinstance(old := getattr(module, its_name), PackedTensor):
-            old._contents.retire()
     device = projection.stacks[0].device if own.is_meta else own.device
     stacks: Any = [it if it.device == device else torch.nn.Parameter(it.to(device), False) for it in projection.stacks]
+    for its_name in () if assigns else _stacks.names(module, name):
+        if isinstance(old := getattr(module, its_name), PackedTensor):
+            stacks[0]._contents.succeed(old._contents, module._buffers.get(f"{name}_maps"))
     _stacks.place(module, name, projection._replace(stacks=stacks), own._contents.layer)
 
 

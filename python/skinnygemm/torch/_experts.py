@@ -12,6 +12,7 @@ import torch
 from skinnygemm._errors import ArgumentTypeError
 from skinnygemm.torch import _expert_kinds, _expert_operators, _expert_state, _offload, _stacks
 from skinnygemm.torch._contents import CPU
+from skinnygemm.torch._expert_kinds import is_hooked
 from skinnygemm.torch._module import PackedModule
 from skinnygemm.torch._tensor import PackedTensor, format_of
 
@@ -39,12 +40,6 @@ class _MixedIn(torch.nn.Module):
 
     def __reduce_ex__(self, protocol: Any) -> Any:
         return restore_module, self._bases, self.__getstate__()  # type: ignore[no-untyped-call]
-
-
-def _is_hooked(module: Any) -> bool:
-    """The hooks of transformers only record outputs."""
-    hooks = [*module._forward_hooks.values(), *module._forward_pre_hooks.values()]
-    return any([not getattr(it, "__module__", "").startswith("transformers.") for it in hooks])
 
 
 class Experts(PackedModule, _MixedIn):
@@ -84,7 +79,7 @@ class Experts(PackedModule, _MixedIn):
         first, second = self._projections
         curve = self._modules.get("act_fn")
         is_mixed = _stacks.members(self, first) or _stacks.members(self, second)
-        if self.activation is None or is_mixed or (curve is not None and _is_hooked(curve)):
+        if self.activation is None or is_mixed or (curve is not None and is_hooked(curve)):
             return self._run_in_steps(x, ids, weights, on_input)
         return _expert_operators.experts(
             x,
@@ -205,7 +200,7 @@ class Llama4Block(_MixedIn):
     def forward(self, hidden_states: torch.Tensor) -> Any:
         # A hook on the experts expects transformers' call, and one on the router may choose more experts than top_k.
         is_as_built = isinstance(self.experts, Llama4Experts) and type(self.router).__name__ == "Llama4Router"
-        if not is_as_built or _is_hooked(self.experts) or _is_hooked(self.router):
+        if not is_as_built or is_hooked(self.experts) or is_hooked(self.router):
             return super().forward(hidden_states)
         x = hidden_states.reshape(-1, hidden_states.shape[-1])
         scores, logits = self.router(x)
