@@ -145,6 +145,16 @@ class Contents:
             self._retired.append(buffer)
         self._hold(memory)
 
+    def succeed(self, old: "Contents", companion: torch.Tensor | None) -> None:
+        """Take the place of ``old``, which keeps its values. A graph that was captured over it then gives NaN.
+
+        ``companion`` is a tensor that such a graph reads too.
+        """
+        if _streams.captured_types(old.memory.buffer):
+            self._retired += [old.memory.buffer, *([] if companion is None else [companion])]
+            old._replace(old.copy(old.memory.buffer.device).memory)
+        self._retired += old._retired
+
     def overwrite(self, source: "Contents") -> None:
         """Take the values and the format of another weight of this shape: in place, unless they do not fit."""
         buffer, packing = self.memory

@@ -40,11 +40,20 @@ def compute(
     return (gate * call(*parts[1], out_dtype=torch.float32)).to(_natural_type(x))
 
 
+def activation_text(activation: Any) -> Any:
+    """An activation as an operator takes it. The compiler cannot call ``str`` on a ``Swiglu``, but reads attributes."""
+    if not isinstance(activation, _core.Swiglu):
+        return activation
+    limit = "" if activation.limit is None else f",limit={activation.limit}"
+    order = ",interleaved" if activation.interleaved else ""
+    return f"swiglu(alpha={activation.alpha},beta={activation.beta}{limit}{order})"
+
+
 def _natural_type(x: torch.Tensor) -> torch.dtype:
     return torch.bfloat16 if x.itemsize == 1 else x.dtype
 
 
-def _texts(packings: str, weights: list[torch.Tensor]) -> list[str]:
+def texts(packings: str, weights: list[torch.Tensor]) -> list[str]:
     return packings.split(";") if packings else [""] * len(weights)
 
 
@@ -60,7 +69,7 @@ def linear(
     out_dtype: torch.dtype | None,
 ) -> torch.Tensor:
     """As ``compute``. ``packings`` has the packing of each weight that is a buffer of bytes, with ";" between."""
-    pairs = zip(weights, _texts(packings, weights), strict=True)
+    pairs = zip(weights, texts(packings, weights), strict=True)
     operands = [parse(text).over(weight) if text else weight for weight, text in pairs]
     return compute(x, operands, biases, residual, activation, batch_invariant, out_dtype)
 
@@ -70,8 +79,11 @@ def _result(
     x: torch.Tensor, weights: Any, packings: str, biases: Any, residual: Any, activation: Any, _: bool, out_dtype: Any
 ) -> torch.Tensor:
     rows = 0
-    for weight, text in zip(weights, _texts(packings, weights), strict=True):
-        n, k = parse(text).shape if text else weight.shape
+    for weight, text in zip(weights, texts(packings, weights), strict=True):
+        shape = parse(text).shape if text else weight.shape
+        if len(shape) != 2:
+            raise ArgumentError(f"linear: weight must have two dimensions, [N, K], but its shape is {list(shape)}")
+        n, k = shape
         if (weight.device, k) != (x.device, x.shape[-1]):
             raise ArgumentError(f"linear: x is {list(x.shape)} on {x.device} but weight is {[n, k]} on {weight.device}")
         rows += n
@@ -139,4 +151,9 @@ def _backward(ctx: Any, gradient: torch.Tensor) -> tuple[Any, ...]:
     return tuple(map(refusal, ctx.kinds))
 
 
-linear.register_autograd(_backward, setup_context=_remember)
+def refuse_gradients(operator: Any) -> None:
+    """Have a backward pass through the operator raise an error."""
+    operator.register_autograd(_backward, setup_context=_remember)
+
+
+refuse_gradients(linear)
