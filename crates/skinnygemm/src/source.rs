@@ -94,11 +94,6 @@ pub fn outline_of_bytes(bytes: &[u8]) -> Result<Outline> {
     weight::read_header(first).map(|(outline, _)| outline)
 }
 
-/// The number of experts in what [`Weight::to_bytes`] wrote, if that is a stack.
-pub fn experts_of_bytes(bytes: &[u8]) -> Result<Option<usize>> {
-    Ok(weight::read_experts(bytes)?.map(|experts| experts.len()))
-}
-
 /// If the bytes are those of a saved stack: the length of each expert's. Those end the bytes, one after the other, and
 /// each is a saved weight.
 pub fn expert_lengths(bytes: &[u8]) -> Result<Option<Vec<usize>>> {

@@ -83,16 +83,11 @@ impl Weight {
         }
         let all = weights.iter().map(|weight| weight.matrices()).collect::<Result<Vec<_>>>()?;
         let join =
-            |i, _: &Self, place| Self::join_matrices(&Vec::from_iter(all.iter().map(|it: &Vec<_>| &it[i])), place);
+            |i, _: &Self, place| Self::join_rows(&Vec::from_iter(all.iter().map(|it: &Vec<_>| &it[i])), first.experts().is_none(), place);
         first.map_matrices(first.device().into(), join)
     }
 
-    /// There is at least one, and all have the same K and element.
-    pub(crate) fn join_matrices(weights: &[&Self], place: Placement) -> Result<Self> {
-        Self::join_rows(weights, true, place)
-    }
-
-    /// Only with `may_share` do equal per-tensor scales stay one scale.
+    /// There is at least one, and all have the same K and element. Only with `may_share` do equal per-tensor scales stay one scale.
     pub(crate) fn join_rows(weights: &[&Self], may_share: bool, place: Placement) -> Result<Self> {
         let first = weights[0];
         if first.format().scaling.is_none() {
