@@ -49,9 +49,6 @@ fn kernels(target: Target) -> Vec<Source> {
     let plain = kinds.flat_map(|kind| chosen(target, kind)).chain(others(target).unwrap());
     let sources: HashSet<_> = plain.chain(of_experts(target)).collect();
     let mut sources = Vec::from_iter(sources);
-    if env::var_os("ONLY_EXPERTS").is_some() {
-        sources = of_experts(target).into_iter().collect();
-    }
     sources.sort_by_cached_key(Source::text);
     sources
 }
