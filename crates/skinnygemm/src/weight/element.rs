@@ -73,6 +73,14 @@ impl Element {
         }
     }
 
+    /// The type that `kernels/convert/pack.h` rounds to, which is u8 for integers. `None` leaves the rounding to the CPU.
+    pub(super) fn type_on_gpu(self) -> Option<DType> {
+        match self {
+            Element::Int(_) => Some(DType::U8),
+            Element::Dense(dtype) | Element::Float(dtype) => Some(dtype),
+        }
+    }
+
     /// Whether a format can give these codes zero points, be they integer or real.
     pub(super) fn takes_zero_points(self) -> bool {
         match self {

@@ -8,7 +8,7 @@ use bytemuck::{Pod, Zeroable};
 use super::codes::{Codes, Outline};
 use super::layout::STRIP_ROWS;
 use super::quantize::{self, Range, Rounding};
-use super::{Element, Format, Magnitudes, Packing, Placement, Weight, pack};
+use super::{Format, Magnitudes, Packing, Placement, Weight, pack};
 use crate::driver::{Access, Driver, Grid};
 use crate::dtype::DType;
 use crate::error::{Result, ensure};
@@ -226,16 +226,12 @@ impl<'a> OnGpu<'a> {
     /// As [`Weight::quantize`].
     pub(super) fn quantize(&self, format: Format) -> Result<Option<Weight>> {
         let ([_, n, k], bits) = (self.shape, format.element.bits());
-        let code = match format.element {
-            Element::Dense(dtype) => {
-                let fits = |[low, high]: &[f64; 2]| high.max(-low) <= format.element.largest_value();
-                let pack =
-                    |_| self.finish(self.packing(format)?, &[], "pack_dense", (dtype, bits, true), self.args(k, 0));
-                return self.extremes()?.filter(fits).map(pack).transpose();
-            }
-            Element::Int(_) => DType::U8,
-            Element::Float(dtype) => dtype,
-        };
+        let Some(code) = format.element.type_on_gpu() else { return Ok(None) };
+        if format.scaling.is_none() {
+            let fits = |[low, high]: &[f64; 2]| high.max(-low) <= format.element.largest_value();
+            let pack = |_| self.finish(self.packing(format)?, &[], "pack_dense", (code, bits, true), self.args(k, 0));
+            return self.extremes()?.filter(fits).map(pack).transpose();
+        }
         let format = quantize::settled(format, self.array.dtype)?;
         let (outline, Some(found)) = (Outline::new(format, n, k)?, self.ranges(format.group_len(k))?) else {
             return Ok(None);
