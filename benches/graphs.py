@@ -30,8 +30,11 @@ def replay_us(call: Callable[[Any], Any], copies: list[Any]) -> float:
     return float(statistics.median(a.elapsed_time(b) for a, b in itertools.pairwise(events))) * 1e3 / calls
 
 
-def chained_and_separated(call: Callable[[Any], Any], copies: list[Any]) -> tuple[float, float]:
-    """Separated calls each have a small kernel behind them, whose own time is taken off."""
+def separated_us(call: Callable[[Any], Any], copies: list[Any]) -> float:
+    """Each call has a small kernel behind it, whose own time is taken off."""
     small = torch.zeros(256, device="cuda")
-    separator = replay_us(lambda _: small.add_(1), copies)
-    return replay_us(call, copies), replay_us(lambda it: (call(it), small.add_(1)), copies) - separator
+    return replay_us(lambda it: (call(it), small.add_(1)), copies) - replay_us(lambda _: small.add_(1), copies)
+
+
+def chained_and_separated(call: Callable[[Any], Any], copies: list[Any]) -> tuple[float, float]:
+    return replay_us(call, copies), separated_us(call, copies)

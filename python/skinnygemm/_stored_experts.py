@@ -105,6 +105,11 @@ class ExpertLayer:
         """Whether it needs a gated activation."""
         return self._layer.is_gated()
 
+    @property
+    def is_interleaved(self) -> bool:
+        """Whether each row of the gate is followed by its partner, as in gpt-oss's safetensors."""
+        return self._layer.is_interleaved()
+
     def select(self, indices: Iterable[int]) -> "ExpertLayer":
         """The experts with these numbers, in this order, such as the share of one device."""
         return ExpertLayer(self._layer.select(_selection.experts(indices, self.down.indices)))

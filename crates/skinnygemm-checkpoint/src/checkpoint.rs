@@ -120,7 +120,9 @@ impl Checkpoint {
     /// # Ok::<(), skinnygemm_checkpoint::Error>(())
     /// ```
     pub fn expert_layer(&self, name: &str) -> Result<Option<ExpertLayer>> {
-        self.experts().expert_layer(name).transpose()
+        let mut found = self.experts().expert_layer(name).transpose()?;
+        found.iter_mut().for_each(|layer| layer.interleaves = self.contents.interleaves);
+        Ok(found)
     }
 
     /// The number of experts that each token uses, if config.json or the GGUF metadata says.

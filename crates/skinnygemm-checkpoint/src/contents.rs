@@ -14,4 +14,6 @@ pub(crate) struct Contents {
     pub left_out: usize,
     /// The experts that each token uses, if the model says.
     pub top_k: Option<usize>,
+    /// Whether a stack that holds both gate and up alternates their rows.
+    pub interleaves: bool,
 }

@@ -9,9 +9,9 @@ use skinnygemm::internal::planning::{Planner, Routes, Signature, Traits};
 use skinnygemm::{DType, Device, Format, Target};
 use skinnygemm_checkpoint::{Layer, Stack};
 
+use crate::model;
 use crate::outcome::{Failure, Outcome, counted, inert, note, print};
 use crate::sizes::size;
-use crate::workload::open_model;
 
 #[derive(Args)]
 pub struct Options {
@@ -87,9 +87,7 @@ impl Describer<'_> {
     fn group(&mut self, group: &Stack) -> Outcome<Row> {
         let (shape @ [n, k], format, count) = (group.shape(), group.format()?, group.indices().len());
         let (bytes, bias, warning) = (group.stored_bytes(), group.bias()?.is_some(), group.warning()?);
-        let choices = group.expert_map().len();
-        let [experts, choices, top_k] = [count, choices, self.top_k.min(choices)].map(|it| it as u32);
-        let routes = Routes { experts, choices, top_k, x_per_pair: false, summed: false };
+        let routes = model::routes(group, self.top_k);
         let (layer, kernel) = (group.name().into(), self.kernel(shape, format, Some(routes))?);
         Ok(Row { layer, experts: Some(count), n, k, format: format.to_string(), bytes, bias, kernel, warning })
     }
@@ -117,7 +115,7 @@ fn print_table(rows: &[Row]) -> Outcome {
 pub fn run(&Options { ref model, m, dtype, device, target }: &Options, json: bool) -> Outcome {
     let device = target.is_none().then(|| device.unwrap_or_else(Device::best));
     let target = target.map_or_else(|| device.expect("it is one or the other").target().map_err(Failure::input), Ok)?;
-    let (checkpoint, out_dtype) = (open_model(model)?, if dtype.size() == 1 { DType::BF16 } else { dtype });
+    let (checkpoint, out_dtype) = (model::open(model)?, if dtype.size() == 1 { DType::BF16 } else { dtype });
     let (planner, top_k) = (Planner { device, ..Planner::new(target) }, checkpoint.top_k().unwrap_or(1));
     let mut describer = Describer { planner, m, types: [dtype, out_dtype], top_k, kernels: HashMap::new() };
 

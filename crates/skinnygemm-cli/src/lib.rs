@@ -5,6 +5,7 @@ mod compile;
 mod devices;
 mod explain;
 mod inspect;
+mod model;
 mod outcome;
 mod output;
 mod problems;

@@ -11,6 +11,7 @@ use skinnygemm::{DType, Device, View, Weight};
 use skinnygemm_profiler::bench::{self, LAYER_SHAPES};
 use skinnygemm_profiler::data::wide_type;
 
+use crate::model::{self, Kind, Layers};
 use crate::outcome::{Failure, Outcome, inert, note};
 use crate::problems::Problems;
 use crate::shapes::{Listed, read_shapes};
@@ -18,8 +19,8 @@ use crate::sizes::{flatten, listed};
 
 /// Calls that differ only in M.
 pub struct Group {
-    /// The model's layers of this shape and stored format. The first supplies the values.
-    layers: Vec<skinnygemm_checkpoint::Layer>,
+    /// The model's layers that make these calls.
+    layers: Layers,
     /// What the layers of one model have in common with other groups, which are added up together.
     pub variant: String,
     pub calls: Vec<Signature>,
@@ -27,11 +28,11 @@ pub struct Group {
 
 impl Group {
     pub fn name(&self) -> Option<&str> {
-        self.layers.first().map(|layer| layer.name())
+        self.layers.names.first().map(String::as_str)
     }
 
     pub fn count(&self) -> usize {
-        self.layers.len().max(1)
+        self.layers.names.len().max(1)
     }
 
     /// For a terminal. Empty without a model.
@@ -43,7 +44,7 @@ impl Group {
     /// The model's own values if there is a model, or else random ones.
     fn weight(&self) -> Outcome<Weight> {
         let Signature { sizes: [_, n, k], dtype, format, .. } = self.calls[0];
-        let Some(layer) = self.layers.first() else { return Ok(bench::random_weight(n, k, format, dtype)?) };
+        let Some(layer) = &self.layers.first else { return Ok(bench::random_weight(n, k, format, dtype)?) };
         let quantized = match layer.floats()? {
             _ if format == layer.format()? => {
                 layer.warning()?.iter().for_each(|warning| note(format_args!("warning: {warning}")));
@@ -67,7 +68,7 @@ impl Group {
 /// A shape, with what its source says of the rest.
 struct Source {
     listed: Listed,
-    layers: Vec<skinnygemm_checkpoint::Layer>,
+    layers: Layers,
     /// The type that a weight is quantized from, if not that of x.
     array_type: Option<DType>,
 }
@@ -79,7 +80,22 @@ impl Source {
     }
 
     fn of(listed: Listed) -> Self {
-        Self { listed, layers: Vec::new(), array_type: None }
+        Self { listed, layers: Layers::default(), array_type: None }
+    }
+
+    fn of_model((Kind { shape, format, traits }, layers): (Kind, Layers)) -> Self {
+        let listed = Listed { format: Some(format), traits, ..Self::bare(shape).listed };
+        Self { listed, layers, array_type: format.dense_type() }
+    }
+
+    /// A model's experts keep their routing, gate and bias, whichever options are asked for.
+    fn traits(&self, asked: Traits) -> Traits {
+        match self.listed.traits {
+            Traits { routes: routes @ Some(_), gated, interleaved, bias, .. } if !self.layers.names.is_empty() => {
+                Traits { routes, gated, interleaved, bias: bias || asked.bias, ..asked }
+            }
+            _ => asked,
+        }
     }
 }
 
@@ -92,24 +108,8 @@ fn is_list(path: &Path) -> bool {
         || path.extension().is_some_and(|it| ["csv", "tsv", "txt"].iter().any(|known| it.eq_ignore_ascii_case(known)))
 }
 
-/// Also prints its warnings.
-pub fn open_model(model: &Path) -> Outcome<skinnygemm_checkpoint::Checkpoint> {
-    let checkpoint = skinnygemm_checkpoint::load(model)?;
-    checkpoint.warnings().iter().for_each(|warning| note(format_args!("warning: {warning}")));
-    Ok(checkpoint)
-}
-
 fn model_sources(model: &Path) -> Outcome<Vec<Source>> {
-    let (checkpoint, mut sources, mut places) = (open_model(model)?, Vec::new(), HashMap::new());
-    for layer in checkpoint.layers() {
-        let format = layer.format()?;
-        let place = *places.entry((layer.shape(), format)).or_insert(sources.len());
-        if place == sources.len() {
-            let listed = Listed { format: Some(format), ..Source::bare(layer.shape()).listed };
-            sources.push(Source { listed, layers: Vec::new(), array_type: format.dense_type() });
-        }
-        sources[place].layers.push(layer.clone());
-    }
+    let mut sources: Vec<_> = model::kinds(model)?.into_iter().map(Source::of_model).collect();
     if sources.iter().all(|source| source.array_type.is_some()) {
         sources.iter_mut().for_each(|source| source.listed.format = None);
     }
@@ -149,12 +149,8 @@ impl Problems {
     }
 
     /// The calls of a source at M = 0, each with its variant. An option replaces what a file says.
-    fn variants(
-        &self,
-        Source { listed, array_type, .. }: &Source,
-        given_traits: &[Traits],
-    ) -> Outcome<Vec<(Signature, String)>> {
-        let mut found = Vec::new();
+    fn variants(&self, source: &Source, given_traits: &[Traits]) -> Outcome<Vec<(Signature, String)>> {
+        let (Source { listed, layers, array_type }, mut found) = (source, Vec::new());
         for dtype in or(&self.dtype, listed.dtype.unwrap_or(DType::BF16)) {
             // AITER's lists have no format: the weight has the type of x.
             let is_like_x = listed.format.is_none() && (listed.dtype.is_some() || listed.packed.is_some());
@@ -162,8 +158,8 @@ impl Problems {
             let own = listed.format.or(like_x).map_or_else(|| "int4".parse(), Ok)?;
             for format in or(&self.format, own) {
                 let is_plain = if is_like_x { listed.packed != Some(true) } else { listed.traits.borrowed };
-                let own_traits = Traits { borrowed: is_plain && format == own, ..listed.traits };
-                for traits in or(given_traits, own_traits) {
+                let of_list = Traits { borrowed: is_plain && format == own, ..listed.traits };
+                for traits in or(given_traits, if layers.names.is_empty() { of_list } else { Traits::default() }) {
                     for out_dtype in or(&self.out_dtype, listed.out_dtype.unwrap_or(wide_type(dtype))) {
                         let name = if self.format.is_empty() && listed.format.is_some() {
                             "as stored".into()
@@ -172,7 +168,8 @@ impl Problems {
                         };
                         let options = if traits == Traits::default() { String::new() } else { format!(", {traits}") };
                         let format = planning::format_for(format, array_type.unwrap_or(wide_type(dtype)));
-                        let signature = Signature { sizes: [0, listed.n, listed.k], dtype, out_dtype, format, traits };
+                        let (sizes, traits) = ([0, listed.n, listed.k], source.traits(traits));
+                        let signature = Signature { sizes, dtype, out_dtype, format, traits };
                         found.push((signature, format!("{dtype} × {name} → {out_dtype}{options}")));
                     }
                 }
@@ -206,7 +203,7 @@ impl Problems {
                 };
                 signature.canonical().map_err(place)?;
                 let place =
-                    *places.entry((signature, source.layers.first().map(|it| it.name()))).or_insert(groups.len());
+                    *places.entry((signature, source.layers.names.first())).or_insert(groups.len());
                 if place == groups.len() {
                     groups.push(Group { layers: source.layers.clone(), variant, calls: Vec::new() });
                 }

@@ -77,6 +77,10 @@ impl PyExpertLayer {
         self.0.is_gated()
     }
 
+    fn is_interleaved(&self) -> bool {
+        self.0.is_interleaved()
+    }
+
     fn select(&self, py: Python<'_>, indices: Vec<usize>) -> PyResult<Self> {
         self.0.select(&indices).map(Self).or_raise(py)
     }

@@ -7,6 +7,7 @@ one NaN, broadcast to the weight's shape. Wherever a stand-in ends up, the packe
 import copy
 import os
 import re
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 import numpy.typing as npt
@@ -14,14 +15,12 @@ import torch
 
 from skinnygemm import _core
 from skinnygemm._checkpoint import Checkpoint
-from skinnygemm._errors import ArgumentError, ArgumentTypeError, CheckpointError
-from skinnygemm.torch import _choice, _config, _expert_kinds, _expert_names, _loader_options, _patch, _stacks
+from skinnygemm._errors import ArgumentTypeError, CheckpointError
+from skinnygemm._stored_experts import StoredStack
+from skinnygemm.torch import _choice, _config, _expert_kinds, _loader_options, _patch, _stacks
 from skinnygemm.torch._contents import CPU
 from skinnygemm.torch._linear import Linear, is_conv1d, is_plain_linear
 from skinnygemm.torch._tensor import FLOATS, PackedTensor, from_array, from_weight
-
-# For each expert, or for the one matrix: the layers whose rows make it.
-_Members = list[list[str]]
 
 
 def _last(name: str) -> str:
@@ -37,6 +36,19 @@ def _kept_in_f32(skeleton: Any, dtype: torch.dtype) -> list[str]:
     return [name.replace("*", ".*") for name in listed] + declared
 
 
+def _stored_stacks(checkpoint: Checkpoint, quantized: Iterable[str]) -> Iterator[tuple[str, StoredStack]]:
+    """Each stack that is stored as single or quantized experts, under the name of its parameter."""
+    numbered = (re.match(r"(.*\.experts)\.\d+\.", name) for name in checkpoint)
+    stacked = (re.match(r"(.*\.experts)\.", name) for name in quantized)
+    for name in dict.fromkeys(it[1] for it in (*numbered, *stacked) if it and it[1] in checkpoint.expert_layers):
+        layer = checkpoint.expert_layers[name]
+        for place, number in enumerate(layer.down.indices):
+            if place != number:
+                raise CheckpointError(f"{checkpoint._model!r}: expert {place} of {name!r} is missing")
+        yield f"{name}.gate_up_proj" if layer.is_gated else f"{name}.up_proj", layer.gate_up
+        yield f"{name}.down_proj", layer.down
+
+
 class _Builder:
     """Its weights lie on ``options.home``, packed for ``options.runs_on``. ``skeleton`` is the model without values."""
 
@@ -46,8 +58,8 @@ class _Builder:
         self.checkpoint, self.device, self.runs_on, self.dtype = checkpoint, options.home, options.runs_on, dtype
         self.skeleton, self.kept_in_f32 = skeleton, _kept_in_f32(skeleton, dtype)
         self.state: dict[str, torch.Tensor] = {}
-        # By the address of each stand-in.
-        self.members: dict[int, _Members] = {}
+        # By the address of each stand-in: the name of its layer, or its experts.
+        self.sources: dict[int, str | StoredStack] = {}
 
     def error(self, cause: str) -> CheckpointError:
         return CheckpointError(f"{self.checkpoint._model!r}: {cause}")
@@ -58,10 +70,10 @@ class _Builder:
         is_settled = tensor.is_floating_point() and tensor.ndim > 1 and not self.kept_in_f32
         self.state[name] = tensor.to(self.dtype) if is_settled else tensor
 
-    def add_stand_in(self, key: str, members: _Members, shape: tuple[int, ...]) -> None:
+    def add_stand_in(self, key: str, source: str | StoredStack, shape: tuple[int, ...]) -> None:
         dtype = torch.float32 if any(re.search(pattern, key) for pattern in self.kept_in_f32) else self.dtype
         self.state[key] = torch.full((1,), torch.nan, dtype=dtype, device=CPU).expand(shape)
-        self.members[self.state[key].data_ptr()] = members
+        self.sources[self.state[key].data_ptr()] = source
 
     def add_stand_ins(self) -> None:
         """The skeleton's names may differ from the checkpoint's, but their last parts say how each is stored."""
@@ -70,82 +82,66 @@ class _Builder:
         biased = {_last(name) for name, it in modules.items() if getattr(it, "bias", None) is not None}
         stack = next(filter(_expert_kinds.holds_experts, modules.values()), None)
         quantized = dict.fromkeys(name for name, _, is_dense in self.checkpoint._files.layers() if not is_dense)
-        stacks = {} if stack is None else _expert_names.stacks(self.checkpoint)
-        for key, members in stacks.items():
-            names = [name for parts in members for name in parts]
+        for key, stored in [] if stack is None else list(_stored_stacks(self.checkpoint, quantized)):
+            names = [name for parts in stored.layers for name in parts]
             if stack is not None and any(name in quantized for name in names):
-                shapes = [self.checkpoint.shape(name) for name in members[0]]
-                n, k = sum(shape[0] for shape in shapes), shapes[0][1]
-                self.add_stand_in(
-                    key, members, (len(members), k, n) if _expert_kinds.is_transposed(stack) else (len(members), n, k)
-                )
+                count, n, k = stored.shape
+                self.add_stand_in(key, stored, (count, k, n) if _expert_kinds.is_transposed(stack) else (count, n, k))
                 for name in names:
                     quantized.pop(name, None)
                     self.state.pop(f"{name}.weight", None)
                     self.state.pop(f"{name}.bias", None)
         for name in quantized:
             n, k = self.checkpoint.shape(name)
-            self.add_stand_in(f"{name}.weight", [[name]], (k, n) if _last(name) in conv1d else (n, k))
+            self.add_stand_in(f"{name}.weight", name, (k, n) if _last(name) in conv1d else (n, k))
             if _last(name) not in biased:
                 self.state.pop(f"{name}.bias", None)
 
     def linear(self, name: str, dtype: torch.dtype, bias: torch.Tensor | None) -> Linear:
         """Some writers give every layer a bias, of zeros where the model has none. Any other is honoured."""
-        if bias is None and (stored := self.stored_bias([name])) is not None:
-            bias = stored.to(dtype)
+        if bias is None and (stored := self.checkpoint.bias(name)) is not None and stored.any():
+            bias = from_array(stored).to(dtype)
         weight = from_weight(self.checkpoint.weight(name, _core.Staged(self.runs_on)), self.device, dtype)
         weight._contents.layer = name
         return Linear(weight, None if bias is None else bias.detach().to(self.device))
 
-    def stored_bias(self, names: list[str]) -> torch.Tensor | None:
-        """That of the rows of some layers, in f32, unless it is all zeros."""
-        stored = [self.checkpoint.bias(name) for name in names]
-        if not any(it is not None and it.any() for it in stored):
-            return None
-        rows = [self.checkpoint.shape(name)[0] for name in names]
-        parts = [torch.zeros(n) if it is None else from_array(it) for n, it in zip(rows, stored, strict=True)]
-        return torch.cat([part.float() for part in parts])
-
-    def projection(self, members: _Members, transposed: bool, dtype: torch.dtype) -> _stacks.Projection:
-        """Read a projection of a layer's experts, from the layers of single ones."""
-        parts = ([self.checkpoint[name] for name in names] for names in members)
-        experts = [it[0] if len(it) == 1 else _core.Weight.concat(it) for it in parts]
-        return _stacks.gather(experts, transposed, dtype, self.device, self.runs_on)
-
-    def place_experts(self, module: Any, key: str, members: _Members, dtype: torch.dtype) -> None:
-        name = _last(key)
+    def place_experts(self, module: Any, key: str, stored: StoredStack, dtype: torch.dtype) -> None:
         if reason := _choice.obstacle_in_experts(module, quantizes=True, is_skeleton=True):
             raise self.error(f"the quantized experts of {key!r} cannot run, as {reason}")
-        try:
-            projection = self.projection(members, _expert_kinds.is_transposed(module), dtype)
-        except ArgumentError as error:
-            raise self.error(f"{key!r}: {error}") from None
-        _stacks.place(module, name, projection, key)
-        _stacks.place_biases(module, name, [self.stored_bias(it) for it in members], projection.stacks[0])
+        groups = stored.groups()
+        for odd in (it for it in groups if it.shape[1:] != stored.shape[1:]):
+            shapes = [list(it.shape[1:]) for it in (odd, stored)]
+            raise self.error(f"{key!r}: expert {odd.indices[0]} has shape {shapes[0]}, and expert 0 has {shapes[1]}")
+        weights = [(it.weight(_core.Staged(self.runs_on)), it.indices) for it in groups]
+        projection = _stacks.of_weights(weights, _expert_kinds.is_transposed(module), dtype, self.device)
+        _stacks.place(module, _last(key), projection, key)
+        if (bias := stored.bias()) is not None:
+            _stacks.place_biases(module, _last(key), from_array(bias).unbind(), projection.stacks[0])
 
     def swap(self, model: torch.nn.Module) -> None:
-        unplaced = dict(self.members)
+        unplaced = dict(self.sources)
         for key, parameter in list(model.named_parameters(remove_duplicate=False)):
-            members = self.members.get(parameter.data_ptr())
-            if members is None:
+            source = self.sources.get(parameter.data_ptr())
+            if source is None:
                 continue
             unplaced.pop(parameter.data_ptr(), None)
             path, _, name = key.rpartition(".")
             module: Any = model.get_submodule(path)
             dtype = parameter.dtype
-            if _expert_kinds.holds_experts(module):
-                self.place_experts(module, key, members, dtype)
+            if isinstance(source, StoredStack):
+                self.place_experts(module, key, source, dtype)
             elif is_plain_linear(module):
-                loaded = self.linear(members[0][0], dtype, module.bias)
+                loaded = self.linear(source, dtype, module.bias)
                 module.weight, module.bias = loaded.weight, loaded.bias
             else:
                 # An embedding or a router, which needs the values themselves.
-                values = torch.from_numpy(self.checkpoint[members[0][0]].dequantize()).to(dtype)
+                values = torch.from_numpy(self.checkpoint[source].dequantize()).to(dtype)
                 setattr(module, name, torch.nn.Parameter(values, requires_grad=False))
         # One that transformers cut, joined or converted has become a matrix of NaN.
         for key, parameter in model.named_parameters() if unplaced else []:
             if parameter.ndim > 1 and not isinstance(parameter, PackedTensor) and parameter.isnan().any():
-                layer = next(iter(unplaced.values()))[0][0]
+                lost = next(iter(unplaced.values()))
+                layer = lost if isinstance(lost, str) else lost.name
                 raise self.error(
                     f"transformers rearranges weights such as {layer!r} into {key!r}, which is unsupported"
                 )
@@ -192,8 +188,8 @@ def _build(checkpoint: Checkpoint, options: _loader_options.Options) -> Any:
     model_class, config = _config.model_class_and_config(transformers, checkpoint._files, checkpoint._model)
     for_model = options.apply_to(config)
     dtype = options.dtype or (config.dtype if config.dtype in FLOATS else torch.bfloat16)
-    if missing := _expert_names.missing_part(checkpoint):
-        raise CheckpointError(f"{checkpoint._model!r}: {missing!r} is missing, which the other experts have")
+    # transformers would stack what it finds, whichever experts or projections are missing.
+    list(_stored_stacks(checkpoint, ()))
     if options.quantization_config is not None:
         return _quantize(checkpoint, model_class, options, config=config, dtype=dtype, **for_model)
     with torch.device("meta"):

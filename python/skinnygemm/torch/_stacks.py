@@ -67,6 +67,14 @@ def rounded(values: torch.Tensor, format: _core.Format, transposed: bool, runs_o
     return _oriented(quantized(values.mT if transposed else values, format, runs_on), transposed)
 
 
+def of_weights(
+    weights: Sequence[tuple[_core.Weight, Sequence[int]]], transposed: bool, dtype: torch.dtype, device: torch.device
+) -> Projection:
+    """Each stack comes with the numbers of its experts."""
+    stacks = [_oriented(from_weight(weight, device, dtype), transposed) for weight, _ in weights]
+    return Projection(stacks, tuple(tuple(numbers) for _, numbers in weights) if len(stacks) > 1 else ())
+
+
 def gather(
     experts: Sequence[_core.Weight], transposed: bool, dtype: torch.dtype, device: torch.device, runs_on: torch.device
 ) -> Projection:
@@ -76,9 +84,9 @@ def gather(
         if expert.shape != experts[0].shape or len(expert.shape) != 2:
             raise ArgumentError(f"expert {i} has shape {list(expert.shape)}, and expert 0 has {list(experts[0].shape)}")
         by_format[expert.format].append(i)
-    weights = (_core.Weight.stack([experts[i] for i in it]).to(_core.Staged(runs_on)) for it in by_format.values())
-    stacks = [_oriented(from_weight(it, device, dtype), transposed) for it in weights]
-    return Projection(stacks, tuple(map(tuple, by_format.values())) if len(stacks) > 1 else ())
+    staged = _core.Staged(runs_on)
+    weights = [(_core.Weight.stack([experts[i] for i in it]).to(staged), it) for it in by_format.values()]
+    return of_weights(weights, transposed, dtype, device)
 
 
 def scatter(stacks: Sequence[torch.Tensor], members: Sequence[Sequence[int]], transposed: bool) -> list[_core.Weight]:

@@ -9,12 +9,14 @@ pub struct ExpertLayer {
     name: String,
     gate_up: Stack,
     down: Stack,
+    /// Whether the model alternates the rows of gate and up, where one tensor has both.
+    pub(crate) interleaves: bool,
 }
 
 impl ExpertLayer {
     pub(super) fn new(name: &str, gate_up: Stack, down: Stack) -> Result<Self> {
         gate_up.require_same_experts(&down)?;
-        let layer = Self { name: name.into(), gate_up, down };
+        let layer = Self { name: name.into(), gate_up, down, interleaves: false };
         let parts = if layer.is_gated() { 2 } else { 1 };
         for (first, second) in layer.gate_up.layers().zip(layer.down.layers()) {
             let (before, shape @ [hidden, inner]) = (shape_of(first), shape_of(second));
@@ -49,9 +51,15 @@ impl ExpertLayer {
         self.gate_up.experts[0].len() == 2 || self.gate_up.shape()[0] != self.down.shape()[1]
     }
 
+    /// Whether each row of the gate is followed by its partner, as in gpt-oss's safetensors.
+    pub fn is_interleaved(&self) -> bool {
+        self.interleaves && self.is_gated() && self.gate_up.experts[0].len() == 1
+    }
+
     /// The experts with these numbers, in this order, such as the share of one device.
     pub fn select(&self, indices: &[usize]) -> Result<Self> {
-        Ok(Self { name: self.name.clone(), gate_up: self.gate_up.select(indices)?, down: self.down.select(indices)? })
+        let (gate_up, down) = (self.gate_up.select(indices)?, self.down.select(indices)?);
+        Ok(Self { name: self.name.clone(), gate_up, down, interleaves: self.interleaves })
     }
 
     /// Its experts, in as few layers as have one shape and format in each stack. Most models have one.

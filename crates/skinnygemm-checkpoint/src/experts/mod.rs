@@ -6,5 +6,5 @@ mod reading;
 mod stack;
 
 pub use self::expert_layer::ExpertLayer;
-pub(crate) use self::naming::{Found, top_k_of};
+pub(crate) use self::naming::{Found, interleaves, top_k_of};
 pub use self::stack::Stack;

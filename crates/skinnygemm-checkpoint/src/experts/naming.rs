@@ -45,6 +45,11 @@ pub(crate) fn top_k_of(config: &Object) -> Option<usize> {
     usize::try_from(stated?).ok().filter(|&top_k| top_k > 0)
 }
 
+/// Whether each row of the gate is followed by its partner. No tensor says so, only the kind of model.
+pub(crate) fn interleaves(config: &Object) -> bool {
+    config.word("model_type").is_some_and(|it| it == "gpt_oss")
+}
+
 /// Only the plain way to write a number counts, so that no two layers are the same expert.
 fn number(part: &str) -> Option<usize> {
     part.parse().ok().filter(|&number: &usize| number < MOST_LAYERS && number.to_string() == part)

@@ -23,7 +23,7 @@ pub(crate) use self::settings::is_quantization_config;
 use self::settings::{Method, Settings};
 use crate::contents::Contents;
 use crate::error::{Error, Result};
-use crate::experts::top_k_of;
+use crate::experts::{interleaves, top_k_of};
 use crate::files::{Home, Shards};
 use crate::json::{Object, Room};
 use crate::layer::Layer;
@@ -123,8 +123,8 @@ pub(crate) fn contents(
     // They move, as a copy of each would double the memory of a large model.
     let mut names = plain.into_iter().map(|tensor| tensor.name.clone()).collect::<Vec<_>>().into_iter().peekable();
     let plain = tensors.into_values().filter(|tensor| names.next_if_eq(&tensor.name).is_some()).collect();
-    let top_k = config.as_ref().and_then(top_k_of);
-    Ok(Contents { layers, plain: Some(plain), warnings, left_out: left_out.iter().count(), top_k })
+    let (top_k, interleaves) = (config.as_ref().and_then(top_k_of), config.as_ref().is_some_and(interleaves));
+    Ok(Contents { layers, plain: Some(plain), warnings, left_out: left_out.iter().count(), top_k, interleaves })
 }
 
 pub(crate) fn read(shards: Shards, home: &Home) -> Result<Contents> {

@@ -1,5 +1,6 @@
 //! The command as a user runs it.
 
+mod experts;
 mod faults;
 #[cfg(feature = "hub")]
 mod hub;

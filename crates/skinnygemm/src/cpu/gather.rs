@@ -29,10 +29,10 @@ impl Kernel<GatherProblem> for Gather {
 unsafe fn gather<T: Copy + Default>(from: *const T, stride: isize, columns: Option<&[u32]>, to: &mut [T]) {
     for (i, to) in (0..).zip(to) {
         let column = columns.map_or(i, |columns| columns[i as usize]);
-        // SAFETY: the caller vouches for the columns.
         *to = if column == NO_COLUMN {
             T::default()
         } else {
+            // SAFETY: the caller vouches for the columns.
             unsafe { from.byte_offset(column as isize * stride).read_unaligned() }
         };
     }
