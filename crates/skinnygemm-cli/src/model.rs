@@ -72,7 +72,11 @@ pub fn kinds(model: &Path) -> Outcome<Vec<(Kind, Layers)>> {
         found[place].1.names.push(name.into());
     };
     for layer in checkpoint.layers().iter().filter(|layer| !stacked.contains(layer.name())) {
-        add(Kind { shape: layer.shape(), format: layer.format()?, traits: Traits::default() }, layer.name(), Some(layer));
+        add(
+            Kind { shape: layer.shape(), format: layer.format()?, traits: Traits::default() },
+            layer.name(),
+            Some(layer),
+        );
     }
     for layer in &experts {
         let top_k = checkpoint.top_k().unwrap_or(1);

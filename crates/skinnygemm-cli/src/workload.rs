@@ -202,8 +202,7 @@ impl Problems {
                     None => Failure::from(cause),
                 };
                 signature.canonical().map_err(place)?;
-                let place =
-                    *places.entry((signature, source.layers.names.first())).or_insert(groups.len());
+                let place = *places.entry((signature, source.layers.names.first())).or_insert(groups.len());
                 if place == groups.len() {
                     groups.push(Group { layers: source.layers.clone(), variant, calls: Vec::new() });
                 }

@@ -1,5 +1,6 @@
 //! Sorts the pairs of a call on experts, copies x into that order, and brings the results back.
 
+use std::ops::Range;
 use std::slice::from_raw_parts_mut;
 
 use super::elements::{CHUNK, Run, read_floats, write_floats};
@@ -20,7 +21,7 @@ pub(crate) const PERMUTE: Kernels<PermuteProblem> = Kernels { x86: &[&Rows], arm
 pub(crate) const COMBINE: Kernels<CombineProblem> = Kernels { x86: &[&Rows], arm: &[&Rows] };
 
 /// Elements that are worth a task.
-const LEAST_TASK: usize = 32 << 10;
+const LEAST_TASK: usize = 8 << 10;
 
 struct Rows;
 
@@ -123,13 +124,13 @@ impl Launcher<PermuteProblem> for Ready {
 }
 
 /// # Safety
-/// The call's addresses must be valid, and no other thread may have this row of the result.
+/// The call's addresses must be valid, and no other thread may have this part of the result.
 #[inline(always)]
-unsafe fn combine<S: Lanes>(simd: S, call: &CombineCall, row: usize) {
-    let (CombineCall { routing, terms, out, .. }, columns) = (call, call.shape[1]);
+unsafe fn combine<S: Lanes>(simd: S, call: &CombineCall, row: usize, columns: Range<usize>) {
+    let CombineCall { routing, terms, out, .. } = call;
     let (mut totals, mut term, mut more) = ([0f32; CHUNK], [0f32; CHUNK], [0f32; CHUNK]);
-    for first in (0..columns).step_by(CHUNK) {
-        let len = CHUNK.min(columns - first);
+    for first in columns.clone().step_by(CHUNK) {
+        let len = CHUNK.min(columns.end - first);
         let (totals, term, more) = (&mut totals[..len], &mut term[..len], &mut more[..len]);
         totals.fill(-0.0);
         // SAFETY: the caller vouches for the elements.
@@ -158,8 +159,15 @@ unsafe fn combine<S: Lanes>(simd: S, call: &CombineCall, row: usize) {
 impl Launcher<CombineProblem> for Ready {
     unsafe fn launch(&self, call: &CombineCall, _: &Queue<'_>) -> Result<()> {
         let [rows, columns] = call.shape;
-        // SAFETY: the caller vouches for the addresses, and each row is visited once.
-        let each = |row| with_lanes!(self.0, |simd| apart!(simd, unsafe { combine(simd, call, row) }));
-        for_each_row(rows, columns * call.pairs_per_row, each)
+        // Rows are cut into pieces, so that threads share even a single token.
+        let width = (LEAST_TASK / call.pairs_per_row.max(1)).min(columns).max(1).next_multiple_of(CHUNK);
+        let pieces = columns.div_ceil(width);
+        for_each_row(rows * pieces, width * call.pairs_per_row, |i| {
+            let (row, first) = (i / pieces, i % pieces * width);
+            // SAFETY: the caller vouches for the addresses, and each piece is visited once.
+            with_lanes!(self.0, |simd| apart!(simd, unsafe {
+                combine(simd, call, row, first..columns.min(first + width))
+            }))
+        })
     }
 }

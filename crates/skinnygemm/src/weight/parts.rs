@@ -82,8 +82,9 @@ impl Weight {
             }
         }
         let all = weights.iter().map(|weight| weight.matrices()).collect::<Result<Vec<_>>>()?;
-        let join =
-            |i, _: &Self, place| Self::join_rows(&Vec::from_iter(all.iter().map(|it: &Vec<_>| &it[i])), first.experts().is_none(), place);
+        let join = |i, _: &Self, place| {
+            Self::join_rows(&Vec::from_iter(all.iter().map(|it: &Vec<_>| &it[i])), first.experts().is_none(), place)
+        };
         first.map_matrices(first.device().into(), join)
     }
 

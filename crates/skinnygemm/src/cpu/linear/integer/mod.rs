@@ -14,6 +14,7 @@ use planes::{DIGITS, Plane};
 use sections::Section;
 
 use super::block::PerRow;
+use super::groups::Groups;
 use super::panels::{self, MOST_PANEL_BYTES, NEAR_PANEL_BYTES, Panel};
 use super::tokens::for_each_token;
 use super::{candidate, decoding_operation_cost, ranked_tokens, require_multiple};
@@ -86,6 +87,7 @@ impl Kernel for Integer {
 struct Planes<'a> {
     call: &'a Call<'a>,
     weight: &'a Weight,
+    groups: Groups,
     sections: &'a [Section],
     first_token: usize,
     planes: Vec<Plane>,
@@ -131,7 +133,7 @@ impl Launcher for Integer {
                         }
                     }
                 })?;
-                Ok(Planes { call, weight, sections, first_token, planes })
+                Ok(Planes { call, weight, groups: Groups::new(weight), sections, first_token, planes })
             };
             // SAFETY: the caller vouches for the addresses.
             unsafe { panels::run(simd, call, most_tokens, prepare) }

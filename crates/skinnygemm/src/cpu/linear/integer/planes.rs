@@ -39,6 +39,7 @@ pub(super) struct Plane {
     pub totals: [f32; MOST_RUNS],
     /// A bit for each column.
     pub stragglers: [u64; MOST_COLUMNS / 64],
+    pub has_stragglers: bool,
 }
 
 impl Plane {
@@ -48,6 +49,7 @@ impl Plane {
         units: [0.0; MOST_RUNS],
         totals: [0.0; MOST_RUNS],
         stragglers: [0; MOST_COLUMNS / 64],
+        has_stragglers: false,
     };
 
     /// Puts the even columns of each tile before the odd ones.
@@ -141,6 +143,7 @@ fn split(
         }
         (to[0].units[run], to[0].totals[run], end) = (unit * form.step, total as f32 * unit, columns.end);
         if stragglers > 0 {
+            to[0].has_stragglers = true;
             for (column, _) in columns.zip(values).filter(|(_, value)| !is_exact(**value)) {
                 to[0].stragglers[column / 64] |= 1 << (column % 64);
             }

@@ -33,7 +33,7 @@ pub(super) unsafe fn multiply<S: Bytes, C: Code, const PLANES: usize>(
     rows: Range<usize>,
     sums: &mut [PerRow],
 ) {
-    let (groups, count) = (&Groups::new(x.weight), sums.len());
+    let (groups, count) = (&x.groups, sums.len());
     let mut factors = [const { MaybeUninit::<[PerRow; MOST_RUNS]>::uninit() }; 2];
     let factors = factors.each_mut().map(|it| it.as_mut_ptr().cast::<PerRow>());
     for row in rows.clone().step_by(2 * S::WIDTH) {
@@ -60,7 +60,7 @@ pub(super) unsafe fn multiply<S: Bytes, C: Code, const PLANES: usize>(
                         apart!(simd, work.tile::<S, C, PLANES, TOKENS>(simd, planes, ahead, to))
                     });
                 }
-                if PLANES > 1 || groups.has_offsets() {
+                if groups.has_offsets() || (PLANES > 1 && planes.iter().step_by(PLANES).any(|it| it.has_stragglers)) {
                     apart!(simd, {
                         for t in 0..count {
                             work.add_floats::<S, C>(simd, x, x.first_token + t, &planes[t * PLANES], to.add(t).cast());
