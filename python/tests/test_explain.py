@@ -25,7 +25,9 @@ def test_plans_for_a_card_that_is_not_there(target):
         assert (decode.target, decode.kernel, decode.copies) == (target, "skinny", [])
         assert "rounded" not in decode.precision
         assert set(decode.rejected) == {"tile", "blas", "generic"}
-    assert (plan(4096, dense).kernel, plan(4096, dense).copies) == ("blas", [])
+    # On Hopper the two are level.
+    assert plan(4096, dense).kernel in ({"blas", "tile"} if target == "sm_90a" else {"blas"})
+    assert plan(4096, dense).copies == []
 
     prefill = plan(4096, weight)
     expected = ("tile", []) if target == "sm_90a" else ("blas", ["the weight, to bf16 panels"])

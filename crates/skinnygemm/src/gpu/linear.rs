@@ -36,12 +36,23 @@ impl Kernel for Named {
             let reads_in_place = || Scheme::new(problem, &gpu).is_ok_and(|blas| blas.weight.is_some());
             gpu.is_amd() || Mainloop::new(problem, gpu).is_ok() || reads_in_place()
         };
-        self.is_fallback() && target.gpu().is_some_and(has_better)
+        target.gpu().is_some_and(|gpu| match self.0 {
+            "skinny" => outgrows_skinny(problem, &gpu),
+            _ => self.is_fallback() && has_better(gpu),
+        })
     }
 
     fn candidates(&self, problem: &Problem, target: &Target) -> Candidates {
         self.1(problem, target.gpu().expect("these kernels are asked only about a GPU"))
     }
+}
+
+/// The skinny kernel reads the weight from L2 again for every 32 tokens. Only on Hopper has that been timed, so on other
+/// cards it yields wherever large work tiles would keep every multiprocessor busy.
+fn outgrows_skinny(problem: &Problem, gpu: &Gpu) -> bool {
+    const TILE_SIDE: usize = 128;
+    let tiles = (problem.m / TILE_SIDE) * (problem.n / TILE_SIDE);
+    !gpu.has_wgmma() && tiles >= gpu.multiprocessors as usize
 }
 
 fn priced(
