@@ -80,6 +80,11 @@ mod tests {
 
     use super::Field;
 
+    fn undescribed(args: &str) -> usize {
+        let (size, fields) = crate::gpu::fields_of(args).unwrap();
+        size - fields.iter().map(|field| field.bytes).sum::<usize>()
+    }
+
     #[test]
     fn the_kernels_have_each_field_where_it_is_said_to_be() {
         let headers = [
@@ -93,7 +98,8 @@ mod tests {
         let mut text = headers.map(|header| format!("#include \"{header}\"\n")).concat() + "#include <type_traits>\n";
         for args in ["GemmArgs", "TmaArgs", "PanelArgs", "GatherArgs", "SortArgs", "PermuteArgs", "CombineArgs"] {
             let (size, fields) = crate::gpu::fields_of(args).unwrap();
-            let padding = size - fields.iter().map(|field| field.bytes).sum::<usize>();
+            // TmaArgs has the padding of its GemmArgs too, which is checked there.
+            let padding = undescribed(args) - if args == "TmaArgs" { undescribed("GemmArgs") } else { 0 };
             assert!(padding < 64, "{args} has {padding} bytes that are not described");
             text += &format!("static_assert(sizeof(sg::{args}) == {size});\n");
             for Field { name, offset, bytes, kind } in fields {

@@ -213,7 +213,7 @@ impl Skinny {
             Form::Plain => 0,
             Form::Pairs | Form::Sorted => 8,
             Form::Summed => 16,
-        };
+        } * if it.gpu.is_amd() { 4 } else { 1 };
         // On AMD, x and a strip are spread out over more registers, and each element that is gathered has a mask.
         // Offsets, and zero points for every 16 columns, take more there too.
         let spread = (it.gpu.spread() - 1) * (fragments + 1) * 2 * it.slices();
