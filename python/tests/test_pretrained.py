@@ -131,12 +131,15 @@ def test_nothing_is_made_up_or_dropped(tmp_path, change, cause):
 
 
 @pytest.mark.parametrize("kind", ["dense", "quantized"])
-@pytest.mark.parametrize(("gone", "named"), [("1.w3", "1.w3"), ("2.w1", "2.w1"), ("0.w2", "0.w2"), ("1.", "1.w1")])
+@pytest.mark.parametrize(
+    ("gone", "named"),
+    [("1.w3", 'w3": expert 1'), ("2.w1", 'w1": expert 2'), ("0.w2", 'w2": expert 0'), ("1.", "expert 1 of .*experts'")],
+)
 def test_a_missing_part_of_an_expert_is_named(tmp_path, kind, gone, named):
     experts = "model.layers.1.block_sparse_moe.experts."
     pair(tmp_path, "mixtral")
     edit_tensors(tmp_path / kind, lambda all: [all.pop(name) for name in list(all) if name.startswith(experts + gone)])
-    with pytest.raises(sg.CheckpointError, match=f"'{experts}{named}' is missing"):
+    with pytest.raises(sg.CheckpointError, match=f"{named} is missing"):
         sg.torch.from_pretrained(tmp_path / kind)
 
 

@@ -39,7 +39,7 @@ def test_cuda_tensors_of_a_rocm_build_run_on_hip_and_on_their_stream(tmp_path):
     done = subprocess.run([sys.executable, "-c", PROGRAM], env=environment, capture_output=True, text=True, check=False)
     assert done.returncode == 0, done.stderr
     launches = [line for line in done.stderr.splitlines() if line.startswith("launched")]
-    assert [line.split()[1] for line in launches] == [
-        f"skinnygemm_{it}" for it in ("skinny", "skinny", "convert", "reduce")
-    ]
+    # The first two quantize the array where it lies.
+    kernels = ("ranges", "pack_codes", "skinny", "skinny", "convert", "reduce")
+    assert [line.split()[1] for line in launches] == [f"skinnygemm_{it}" for it in kernels]
     assert all(line.endswith("on device 1, stream 71") for line in launches)

@@ -78,7 +78,7 @@ SG_DEVICE void skinny(const GemmArgs& gemm) {
   if constexpr (C::kForm == Form::pairs) {
     const PairFinder<C> finder(gemm.linear.experts.routing);
     grid_dependency_wait(), launch_dependents();
-    finder.for_each_tile(scheduler.first_strip(), [&](WorkTile<C> tile) {
+    finder.for_each_tile(scheduler.first_strip(), [&](WorkTile<C> tile) SG_INLINED {
       if (tile.expert != kNone) skinny_tile<C>(gemm, scheduler, tile);
       else if (scheduler.rank == 0) store_zeros<C>(gemm.linear, tile);
     });

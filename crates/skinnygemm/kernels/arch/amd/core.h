@@ -3,6 +3,8 @@
 
 // A function is for the host too, or constants could not be worked out with it.
 #define SG_DEVICE __attribute__((host, device, always_inline)) inline
+// For a large lambda, which the compiler would otherwise call, and give a stack.
+#define SG_INLINED __attribute__((always_inline))
 #define SG_UNROLL _Pragma("unroll")
 #define SG_NO_UNROLL _Pragma("unroll 1")
 

@@ -6,6 +6,7 @@
 #include "arch/host/fibers.h"
 
 #define SG_DEVICE inline
+#define SG_INLINED
 #define SG_UNROLL
 #define SG_NO_UNROLL
 

@@ -2,6 +2,7 @@
 #pragma once
 
 #define SG_DEVICE __device__ __forceinline__
+#define SG_INLINED
 #define SG_UNROLL _Pragma("unroll")
 #define SG_NO_UNROLL _Pragma("unroll 1")
 

@@ -212,8 +212,9 @@ impl Skinny {
         let routing = match it.problem.form() {
             Form::Plain => 0,
             Form::Pairs | Form::Sorted => 8,
+            Form::Summed if it.gpu.is_amd() => 64,
             Form::Summed => 16,
-        } * if it.gpu.is_amd() { 4 } else { 1 };
+        };
         // On AMD, x and a strip are spread out over more registers, and each element that is gathered has a mask.
         // Offsets, and zero points for every 16 columns, take more there too.
         let spread = (it.gpu.spread() - 1) * (fragments + 1) * 2 * it.slices();
@@ -228,7 +229,9 @@ impl Skinny {
     }
 
     fn blocks_by_registers(&self) -> u32 {
-        self.mainloop.gpu.registers() / (self.warps * 32) / self.registers().min(Gpu::MOST_THREAD_REGISTERS)
+        // Each quarter of a multiprocessor has registers of its own, for whole warps.
+        let quarter = self.mainloop.gpu.registers() / 4;
+        quarter / 32 / self.registers().min(Gpu::MOST_THREAD_REGISTERS) * 4 / self.warps
     }
 
     /// The blocks that one multiprocessor holds at once, if each takes this much shared memory.
