@@ -78,7 +78,9 @@ template <class C, u32 kCount>
 SG_DEVICE void store_results(const LinearArgs& args, u32 token, u32 first, const float (&results)[kCount]) {
   const i64 stride = args.out.column_stride;
   const int count = outputs<C>(args) - first;
-  u8* out = row_of(args.out, args.out_axes, token) + first * stride;
+  // Sorted rows lie in scratch memory, which is one plain matrix.
+  u8* out = C::kForm == Form::sorted ? args.out.data + token * args.out.row_stride : row_of(args.out, args.out_axes, token);
+  out += first * stride;
   if constexpr (size_of(C::kByteOut) == 1) store_rounded<C::kByteOut>(out, stride, count, results);
   else if (args.out.type == Type::bf16) store_rounded<Type::bf16>(out, stride, count, results);
   else if (args.out.type == Type::f16) store_rounded<Type::f16>(out, stride, count, results);
@@ -128,10 +130,13 @@ class Epilogue {
 
   SG_DEVICE void add_bias(u32 token, u32 part, float (&sums)[kCount]) const {
     const auto at = [&](u32 i) -> float& { return sums[i]; };
-    const i64 offset = C::kForm == Form::plain ? 0 : expert * args.experts.bias_stride;
-    // A sum over experts weighs each bias first.
-    if constexpr (C::kForm != Form::summed)
-      add_matrix<kRowsApart, kCount>(args.bias, args.bias_axes, {token}, first_row(part), count, at, offset);
+    if constexpr (C::kForm == Form::plain) {
+      add_matrix<kRowsApart, kCount>(args.bias, args.bias_axes, {token}, first_row(part), count, at);
+    } else if constexpr (C::kForm != Form::summed) {
+      // An expert's tokens share its bias. A sum over experts weighs each bias first.
+      const Matrix row = {args.bias.data, 0, args.bias.column_stride, args.bias.type, 0};
+      add_matrix<kRowsApart, kCount>(row, RowAxes{}, {0}, first_row(part), count, at, expert * args.experts.bias_stride);
+    }
   }
 
  public:
@@ -194,7 +199,9 @@ class Epilogue {
       SG_UNROLL
       for (u32 j = 0; j < kTokens * kCount; j++)
         if constexpr (C::kGated) at(j) *= least(greatest(runs[j / kCount][1][j % kCount], -limit), limit) + beta;
-      add_matrix<kApart, kCount>(args.residual, args.residual_axes, tokens, first, count, at);
+      // Of calls on experts, only their sum has a residual.
+      if constexpr (C::kForm == Form::plain || C::kForm == Form::summed)
+        add_matrix<kApart, kCount>(args.residual, args.residual_axes, tokens, first, count, at);
     }
     SG_UNROLL
     for (u32 j = 0; j < kTokens * kCount; j++)

@@ -13,7 +13,8 @@ namespace sg {
 template <class C>
 SG_DEVICE void skinny_tile(const GemmArgs& gemm, const TileScheduler<C>& scheduler, WorkTile<C> tile) {
   const LinearArgs& args = gemm.linear;
-  const u32 lane = fragment_thread() % kLanes, warp = warp_uniform(fragment_thread() / kLanes);
+  const u32 thread = C::kForm == Form::pairs ? not_hoisted(fragment_thread()) : fragment_thread();
+  const u32 lane = thread % kLanes, warp = warp_uniform(thread / kLanes);
   const StepCursor<1> chain = scheduler.chain(warp);
   const u32 base = warp_uniform(shared_memory() + C::Smem::Rings::at() + warp * gemm.warp_pitch);
 

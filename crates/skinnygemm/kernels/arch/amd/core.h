@@ -77,6 +77,12 @@ SG_DEVICE u32 warp_uniform(u32 value) { return kWarpsPerWave > 1 ? value : __bui
 SG_DEVICE const u8* kept(const u8* p) { return p; }
 SG_DEVICE u32 kept(u32 value) { return value; }
 
+// Returns its argument. What follows from that is not worked out ahead of a loop, where it would hold registers.
+SG_DEVICE u32 not_hoisted(u32 value) {
+  asm volatile("" : "+v"(value));
+  return value;
+}
+
 // A kernel starts only when the one before it has finished.
 SG_DEVICE void launch_dependents() {}
 SG_DEVICE void grid_dependency_wait() {}

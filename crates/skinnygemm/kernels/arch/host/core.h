@@ -53,6 +53,7 @@ inline void named_barrier_sync(u32 name, u32 threads) { host::meet(host::self().
 inline u32 warp_uniform(u32 value) { return value; }
 inline const u8* kept(const u8* p) { return p; }
 inline u32 kept(u32 value) { return value; }
+inline u32 not_hoisted(u32 value) { return value; }
 inline u32 shared_memory() { return 0; }
 
 template <class T>

@@ -32,6 +32,9 @@ SG_DEVICE void named_barrier_sync(u32 name, u32 threads) {
 // Returns a value that all lanes share. The compiler then keeps it in a uniform register, and branches on it freely.
 SG_DEVICE u32 warp_uniform(u32 value) { return __shfl_sync(0xffffffff, value, 0); }
 
+// Only AMD's compiler needs it.
+SG_DEVICE u32 not_hoisted(u32 value) { return value; }
+
 // Returns its argument, which the compiler must then keep: it would otherwise work it out again in every loop.
 SG_DEVICE const u8* kept(const u8* p) {
   asm volatile("" : "+l"(p));
