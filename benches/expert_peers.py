@@ -12,11 +12,12 @@ from expert_layers import Contender, Shape, random_values, reference, repeated
 
 # Humming applies this to the input of `down`.
 SWIGLU = {"activation_type": "binary_split", "activation_impl": "__fdividef(a * b, 1.f + __expf(-a))"}
+SETTINGS = HUMMING | {"int4-g32": ({"dtype": "int4", "group_size": 32}, 0.2)}
 
 
-def humming(shape: Shape, format: str) -> Contender | None:
+def humming(shape: Shape, format: str, dependent_launch: bool = False) -> Contender | None:
     """Its indexed kernels. It leaves the sort and the weighted sum to its caller, and each is one launch here."""
-    if format not in HUMMING or any(size % HUMMING[format][0].get("group_size", 32) for size in shape[2:]):
+    if format not in SETTINGS or any(size % SETTINGS[format][0].get("group_size", 32) for size in shape[2:]):
         return None
     from humming.forward import may_process_input
     from humming.layer import HummingLayer
@@ -24,7 +25,7 @@ def humming(shape: Shape, format: str) -> Contender | None:
     from humming.tune import get_heuristics_config
     from routing_kernels import sort_by_expert, weighted_sum
 
-    settings, tolerance = HUMMING[format]
+    settings, tolerance = SETTINGS[format]
     values, layers = random_values(shape, "cuda"), []
     for it in values:
         sizes = {"pad_n_to_multiple": 256, "pad_k_to_multiple": 128, "num_experts": shape.experts}
@@ -38,13 +39,14 @@ def humming(shape: Shape, format: str) -> Contender | None:
     def table_row(layer: int, pairs: int) -> Any:
         """Given its whole table, it would compile every row."""
         table = get_heuristics_config(layers[layer].humming_config, gemm_type="indexed")
-        return next(row for row in table if row[0] < pairs <= row[1])
+        least, most, tuning = next(row for row in table if row[0] < pairs <= row[1])
+        return least, most, tuning | {"use_pdl": True} if dependent_launch else tuning
 
     def call(x: torch.Tensor, ids: torch.Tensor, weights: torch.Tensor) -> torch.Tensor:
         sort = functools.cache(functools.partial(sort_by_expert, ids, shape.experts))
         for i, layer in enumerate(layers):
             row, out = table_row(i, ids.numel()), x.new_empty(ids.numel(), values[i].shape[1])
-            x = may_process_input(layer.humming_config, inputs=x, **SWIGLU)[0] if i else x
+            x = may_process_input(layer.humming_config, inputs=x, use_pdl=dependent_launch, **SWIGLU)[0] if i else x
             pairs, experts, length = sort(row[2]["block_shape"][0])
             x = layer(
                 x,
@@ -79,4 +81,8 @@ def grouped_mm(shape: Shape, format: str) -> Contender | None:
 
 # Each gives None for a format or a shape that it lacks.
 Peers = dict[str, Callable[[Shape, str], Contender | None]]
-PEERS: Peers = {"Humming": humming, "grouped_mm": grouped_mm}
+PEERS: Peers = {
+    "Humming": humming,
+    "Humming, PDL": functools.partial(humming, dependent_launch=True),
+    "grouped_mm": grouped_mm,
+}

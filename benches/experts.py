@@ -16,6 +16,8 @@ from operands import check
 
 OURS = "ours"
 ROUTINGS = 16
+# Fewer than a plain call gets, as a layer can take milliseconds.
+REPLAYS = 5
 # For each case: our format, and `quantize_x`.
 CASES: dict[str, tuple[str, str | None]] = {
     **{name: (name, None) for name in ["int4", "int4-g32", "mxfp4", "fp8", "bf16"]},
@@ -32,7 +34,7 @@ def default_layers(case: str) -> list[tuple[str, Shape]]:
 def measure(name: str, contender: Contender, x: torch.Tensor, routings: list[Routing], timed: bool) -> float:
     exact = contender.reference(x, *routings[0]).double()
     check(name, contender.call(x, *routings[0]), exact, contender.tolerance)
-    return separated_us(lambda routing: contender.call(x, *routing), routings) if timed else 1.0
+    return separated_us(lambda routing: contender.call(x, *routing), routings, REPLAYS) if timed else 1.0
 
 
 def measure_layer(case: str, layer: str, shape: Shape, peers: Peers, options: argparse.Namespace) -> list[Any]:

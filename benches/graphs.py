@@ -11,7 +11,7 @@ LEAST_CALLS = 32
 REPLAYS = 15
 
 
-def replay_us(call: Callable[[Any], Any], copies: list[Any]) -> float:
+def replay_us(call: Callable[[Any], Any], copies: list[Any], replays: int = REPLAYS) -> float:
     """The median time of one call in a graph that goes through every copy."""
     calls = len(copies) * -(-LEAST_CALLS // len(copies))
     graph, stream = torch.cuda.CUDAGraph(), torch.cuda.Stream()
@@ -22,7 +22,7 @@ def replay_us(call: Callable[[Any], Any], copies: list[Any]) -> float:
         for copy in itertools.islice(itertools.cycle(copies), calls):
             call(copy)
         graph.capture_end()
-        events = [torch.cuda.Event(enable_timing=True) for _ in range(REPLAYS + 1)]
+        events = [torch.cuda.Event(enable_timing=True) for _ in range(replays + 1)]
         for event in events:
             graph.replay()
             event.record()
@@ -30,10 +30,11 @@ def replay_us(call: Callable[[Any], Any], copies: list[Any]) -> float:
     return float(statistics.median(a.elapsed_time(b) for a, b in itertools.pairwise(events))) * 1e3 / calls
 
 
-def separated_us(call: Callable[[Any], Any], copies: list[Any]) -> float:
+def separated_us(call: Callable[[Any], Any], copies: list[Any], replays: int = REPLAYS) -> float:
     """Each call has a small kernel behind it, whose own time is taken off."""
     small = torch.zeros(256, device="cuda")
-    return replay_us(lambda it: (call(it), small.add_(1)), copies) - replay_us(lambda _: small.add_(1), copies)
+    both = replay_us(lambda it: (call(it), small.add_(1)), copies, replays)
+    return both - replay_us(lambda _: small.add_(1), copies)
 
 
 def chained_and_separated(call: Callable[[Any], Any], copies: list[Any]) -> tuple[float, float]:
