@@ -17,7 +17,7 @@ from operands import check
 OURS = "ours"
 ROUTINGS = 16
 # Fewer than a plain call gets, as a layer can take milliseconds.
-REPLAYS = 5
+REPLAYS = 3
 # For each case: our format, and `quantize_x`.
 CASES: dict[str, tuple[str, str | None]] = {
     **{name: (name, None) for name in ["int4", "int4-g32", "mxfp4", "fp8", "bf16"]},
