@@ -101,8 +101,7 @@ SG_DEVICE float to_float(u32 bits) {
   else if constexpr (kType == Type::f16) return from_f16(bits);
   else if constexpr (kType == Type::bf16) return as_float(bits << 16);
   else if constexpr (is_small_float(kType)) return Small<kType>::decode(bits);
-  else if constexpr (kType == Type::e8m0)
-    return as_float((bits & 0xff) == 0xff ? 0x7fc00000 : max((bits & 0xff) << 23, 1 << 22));
+  else if constexpr (kType == Type::e8m0) return from_e8m0(bits);
   else if constexpr (kType == Type::boolean) return (bits & 0xff) != 0;
   else if constexpr (kType == Type::i32) return int(bits);
   // The bits 0x4b000000 + n are the float 2^23 + n.

@@ -58,13 +58,14 @@ SG_DEVICE void skinny_sum(const GemmArgs& gemm) {
   SG_UNROLL
   for (u32 stage = 0; int(stage) < int(C::kEarlyStages); stage++, next.advance())
     if (next.is_live()) fetch_weights(stage, next);
+  if (start.is_live()) x.aim_at(args, tile_of(start));
   grid_dependency_wait();
   launch_dependents();
   next = start;
   SG_UNROLL
   for (u32 stage = 0; stage < C::kStages; stage++, next.advance()) {
     if (next.is_live()) {
-      fetch_x(stage, next);
+      stage ? fetch_x(stage, next) : x.fetch(stage, next.at.step);
       if (int(stage) >= int(C::kEarlyStages)) fetch_weights(stage, next);
     }
     cp_async_commit();

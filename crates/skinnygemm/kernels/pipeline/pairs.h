@@ -21,6 +21,7 @@ class PairFinder {
   static constexpr u32 kEarlier = 1 << 16;
 
   const Routing& routing;
+  const u32 most = kept(most_pairs<C>(routing));
   const u32 counter = shared_memory() + C::Smem::Counter::at(), list = shared_memory() + C::Smem::Pairs::at();
 
  public:
@@ -45,7 +46,6 @@ class PairFinder {
       sync_block();
       count = shared<u32>(counter) < kEarlier ? shared<u32>(counter) : 0;
     }
-    const u32 most = most_pairs<C>(routing);
     SG_NO_UNROLL
     for (u32 first = 0; first < count; first += most) {
       if (first > 0) sync_block();
@@ -62,39 +62,66 @@ class ItemList {
   // Where an item has its count of pairs, and the pairs.
   static constexpr u32 kCountAt = 4, kPairsAt = 8;
 
+  // The rows of `Smem::Choices`. The first pair of an expert is its leader, whose tally counts that expert's pairs, and
+  // then gives its first item. Each pair notes its leader, and its place among those pairs.
+  enum Row : u32 { kExpert, kWeight, kTally, kPlace };
+
   u32 items;
 
   static SG_DEVICE u32 item_at(u32 item) { return shared_memory() + S::Items::at(item); }
+  static SG_DEVICE u32 choice_at(Row row, u32 pair) { return shared_memory() + S::Choices::at(row, pair); }
 
-  // The pairs of an expert are dealt to its items in turn, so the first of an item has a multiple of `most` before it.
-  static SG_DEVICE void list_from(u32 pair, u32 pairs, u32 most) {
+  // It reads four pairs at once, from the pair's own back to the first.
+  static SG_DEVICE u32 leader_of(u32 pair) {
     const u32 expert = expert_of(pair);
-    u32 before = 0, count = 0;
-    for (u32 other = 0; most > 1 && other < pair; other++) before += expert_of(other) == expert;
-    if (expert == kNone || before % most) return;
-    const u32 at = item_at(atomic_add_shared(shared_memory() + S::Counter::at(), 1));
-    for (u32 other = pair; other < pairs && count < most; other++)
-      if (expert_of(other) == expert) shared<u8>(at + kPairsAt + count++) = other;
-    shared<u32>(at) = expert, shared<u32>(at + kCountAt) = count;
+    u32 leader = pair;
+    for (int first = pair / 4 * 4; first >= 0; first -= 4) {
+      const Vector experts = shared<Vector>(choice_at(kExpert, first));
+      SG_UNROLL
+      for (int i = 3; i >= 0; i--) leader = experts.word[i] == expert ? first + i : leader;
+    }
+    return leader;
+  }
+
+  // Calls `each(pair)` for the thread's share of the pairs, and then waits for the block.
+  template <class Each>
+  static SG_DEVICE void for_all(u32 pairs, Each each) {
+    SG_NO_UNROLL
+    for (u32 pair = thread_index(); pair < pairs; pair += C::kWarps * kLanes) each(pair);
+    sync_block();
   }
 
  public:
-  static SG_DEVICE u32& expert_of(u32 pair) { return shared<u32>(shared_memory() + S::Choices::at(0, pair)); }
-  static SG_DEVICE float& weight_of(u32 pair) { return shared<float>(shared_memory() + S::Choices::at(1, pair)); }
+  static SG_DEVICE u32& expert_of(u32 pair) { return shared<u32>(choice_at(kExpert, pair)); }
+  static SG_DEVICE float& weight_of(u32 pair) { return shared<float>(choice_at(kWeight, pair)); }
 
   SG_DEVICE explicit ItemList(const Routing& routing) {
-    constexpr u32 kThreads = C::kWarps * kLanes;
-    u32& counter = shared<u32>(shared_memory() + S::Counter::at());
-    if (thread_index() == 0) counter = 0;
-    for (u32 pair = thread_index(); pair < routing.pairs; pair += kThreads) {
+    const u32 counter = shared_memory() + S::Counter::at(), most = most_pairs<C>(routing);
+    if (thread_index() == 0) shared<u32>(counter) = 0;
+    for_all(routing.pairs, [&](u32 pair) {
       const Routing::Loaded id = routing.load_id<true>(pair), weight = routing.load_weight<true>(pair);
       expert_of(pair) = routing.expert_of<true>(id), weight_of(pair) = routing.weight_of(weight);
-    }
-    sync_block();
-    for (u32 pair = thread_index(); pair < routing.pairs; pair += kThreads)
-      list_from(pair, routing.pairs, most_pairs<C>(routing));
-    sync_block();
-    items = warp_uniform(counter);
+      shared<u32>(choice_at(kTally, pair)) = 0;
+    });
+    for_all(routing.pairs, [&](u32 pair) {
+      if (expert_of(pair) == kNone) return;
+      const u32 leader = leader_of(pair);
+      shared<u32>(choice_at(kPlace, pair)) = leader << 16 | atomic_add_shared(choice_at(kTally, leader), 1);
+    });
+    for_all(routing.pairs, [&](u32 pair) {
+      u32& tally = shared<u32>(choice_at(kTally, pair));
+      int left = tally;
+      if (left) tally = atomic_add_shared(counter, divide_up(left, most));
+      SG_NO_UNROLL
+      for (u32 at = item_at(tally); left > 0; left -= most, at += S::Items::offset(1))
+        shared<u32>(at) = expert_of(pair), shared<u32>(at + kCountAt) = min(u32(left), most);
+    });
+    for_all(routing.pairs, [&](u32 pair) {
+      if (expert_of(pair) == kNone) return;
+      const u32 both = shared<u32>(choice_at(kPlace, pair)), place = both & 0xffff;
+      shared<u8>(item_at(shared<u32>(choice_at(kTally, both >> 16)) + place / most) + kPairsAt + place % most) = pair;
+    });
+    items = warp_uniform(shared<u32>(counter));
   }
 
   SG_DEVICE u32 size() const { return items; }

@@ -48,7 +48,7 @@ constants! {
         Counter: Region,
         /// `[member]`: a byte for each pair that has the block's expert.
         Pairs: Region,
-        /// `[expert, weight][pair]`: a word each, as the router chose them.
+        /// `[expert, weight, tally, place][pair]`: the router's choices, and two words that serve to list them.
         Choices: Region,
         /// `[item]`: a word for its expert, one for its count of pairs, and a byte for each of those.
         Items: Region,

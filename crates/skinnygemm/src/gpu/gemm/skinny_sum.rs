@@ -51,7 +51,7 @@ pub(super) fn lists(it: &Skinny) -> SharedLayout {
             layout.Pairs.end
         }
         Form::Summed => {
-            layout.Choices = Region::new(VECTOR_BYTES, [2, MOST_PAIRS], 4);
+            layout.Choices = Region::new(VECTOR_BYTES, [4, MOST_PAIRS], 4);
             layout.Items = Region::new(layout.Choices.end, [MOST_PAIRS], VECTOR_BYTES);
             let rows = it.mainloop.strips * STRIP_ROWS as u32 + VECTOR_BYTES / 4;
             layout.Terms = Region::new(0, [problem.pairs() as u32, it.chains, rows], 4);
