@@ -93,6 +93,13 @@ struct Small {
   }
 };
 
+// The code is an f32's exponent, except that 0 is 2^-127, and that 255 is NaN, which infinity times zero gives. Float
+// instructions make both exceptions, as the integer units are busy with the codes that this scales.
+SG_DEVICE float from_e8m0(u32 bits) {
+  const float power = greatest(magnitude_of(as_float(bits << 23)), 0x1p-127f);
+  return fma(power, 0.0f, power);
+}
+
 // For a type that f32 holds exactly, and i32. Bits above the element's are ignored.
 template <Type kType>
 SG_DEVICE float to_float(u32 bits) {
