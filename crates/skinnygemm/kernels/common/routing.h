@@ -20,10 +20,12 @@ struct Routing {
     u32 low, high;
   };
 
+  SG_DEVICE const u8* id_at(u32 pair) const { return row_of(ids, id_axes, pair); }
+
   // With kEarly, these come before the grid dependency wait: see `load_settled`.
   template <bool kEarly = false>
-  SG_DEVICE Loaded load_id(u32 pair) const {
-    return halves<u32, kEarly>(row_of(ids, id_axes, pair), ids.type == Type::i64);
+  SG_DEVICE Loaded load_id(const u8* at) const {
+    return halves<u32, kEarly>(at, ids.type == Type::i64);
   }
 
   template <bool kEarly = false>
@@ -47,7 +49,7 @@ struct Routing {
     return weights.type == Type::bf16 ? to_float<Type::bf16>(weight.low) : to_float<Type::f16>(weight.low);
   }
 
-  SG_DEVICE u32 expert_of(u32 pair) const { return expert_of(load_id(pair)); }
+  SG_DEVICE u32 expert_of(u32 pair) const { return expert_of(load_id(id_at(pair))); }
   SG_DEVICE float weight_of(u32 pair) const { return weight_of(load_weight(pair)); }
 
   // Calls `each(pair, expert)` for every `stride`-th pair from `first` up to `end`, with kTogether loads in flight.
@@ -58,7 +60,7 @@ struct Routing {
       Loaded loaded[kTogether] = {};
       SG_UNROLL
       for (u32 i = 0; i < kTogether; i++)
-        if (first + i * stride < end) loaded[i] = load_id(first + i * stride);
+        if (first + i * stride < end) loaded[i] = load_id(id_at(first + i * stride));
       SG_UNROLL
       for (u32 i = 0; i < kTogether; i++)
         if (first + i * stride < end) each(first + i * stride, expert_of(loaded[i]));

@@ -79,7 +79,7 @@ SG_DEVICE void sort(const SortArgs& args) {
   launch_dependents();
 
   const u32 pair = min(own, routing.pairs - 1);
-  const Routing::Loaded id = routing.load_id(pair), weight = routing.load_weight(pair);
+  const Routing::Loaded id = routing.load_id(routing.id_at(pair)), weight = routing.load_weight(pair);
   routing.for_each_pair<C::kTogether>(thread, first, kThreads, count);
   sync_block();
   const u32 expert = own == pair ? routing.expert_of(id) : kNone, earlier = count(own, expert);

@@ -10,16 +10,29 @@
 
 namespace sg {
 
+// A thread's place in its block, and its warp's loader for the first matrix of the weight.
 template <class C>
-SG_DEVICE void skinny_tile(const GemmArgs& gemm, const TileScheduler<C>& scheduler, WorkTile<C> tile) {
+struct SkinnyThread {
+  const u32 lane, warp, base;
+  WeightLoader<C> weights;
+
+  SG_DEVICE SkinnyThread(const GemmArgs& gemm, u32 first_strip)
+      : lane(fragment_thread() % kLanes),
+        warp(warp_uniform(fragment_thread() / kLanes)),
+        base(warp_uniform(shared_memory() + C::Smem::Rings::at() + warp * gemm.warp_pitch)),
+        weights(gemm.linear, base + C::Smem::Slots::at(), first_strip, 0, lane) {}
+};
+
+template <class C>
+SG_DEVICE void skinny_tile(const GemmArgs& gemm, const TileScheduler<C>& scheduler, SkinnyThread<C> thread, WorkTile<C> tile) {
   const LinearArgs& args = gemm.linear;
-  const u32 thread = C::kForm == Form::pairs ? not_hoisted(fragment_thread()) : fragment_thread();
-  const u32 lane = thread % kLanes, warp = warp_uniform(thread / kLanes);
-  const StepCursor<1> chain = scheduler.chain(warp);
-  const u32 base = warp_uniform(shared_memory() + C::Smem::Rings::at() + warp * gemm.warp_pitch);
+  const u32 lane = C::kForm == Form::pairs ? not_hoisted(thread.lane) : thread.lane, base = thread.base;
+  const StepCursor<1> chain = scheduler.chain(thread.warp);
+  WeightLoader<C>& weights = thread.weights;
+  if constexpr (C::kForm != Form::plain) weights.skip_experts(args, tile.expert);
 
   // The first stages of a `Weight` are read while the previous kernel still runs. All else may be that kernel's output.
-  const WeightLoader<C> weights(args, base + C::Smem::Slots::at(), tile.first_strip, tile.expert, lane);
+  // Those of a stack come after the wait, but still before x has been found.
   SG_UNROLL
   for (u32 stage = 0, step = chain.first; stage < C::kStages; stage++, step += chain.stride)
     if (int(stage) < int(C::kEarlyStages) && step < chain.end) weights.fetch(stage, step);
@@ -79,13 +92,17 @@ SG_DEVICE void skinny(const GemmArgs& gemm) {
   if constexpr (C::kForm == Form::pairs) {
     const PairFinder<C> finder(gemm.linear.experts.routing);
     grid_dependency_wait(), launch_dependents();
-    finder.for_each_tile(scheduler.first_strip(), [&](WorkTile<C> tile) SG_INLINED {
-      if (tile.expert != kNone) skinny_tile<C>(gemm, scheduler, tile);
+    const Routing::Loaded id = finder.load_own_id();
+    // This is worked out while the id is on its way.
+    const SkinnyThread<C> thread(gemm, scheduler.first_strip());
+    finder.for_each_tile(id, scheduler.first_strip(), [&](WorkTile<C> tile) SG_INLINED {
+      if (tile.expert != kNone) skinny_tile<C>(gemm, scheduler, thread, tile);
       else if (scheduler.rank == 0) store_zeros<C>(gemm.linear, tile);
     });
   } else {
     if constexpr (C::kForm == Form::sorted) grid_dependency_wait(), launch_dependents();
-    if (C::kForm == Form::plain || scheduler.is_live()) skinny_tile<C>(gemm, scheduler, scheduler.tile());
+    if (C::kForm == Form::plain || scheduler.is_live())
+      skinny_tile<C>(gemm, scheduler, SkinnyThread<C>(gemm, scheduler.first_strip()), scheduler.tile());
   }
 }
 

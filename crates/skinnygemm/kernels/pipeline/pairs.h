@@ -21,31 +21,36 @@ class PairFinder {
   static constexpr u32 kEarlier = 1 << 16;
 
   const Routing& routing;
-  const u32 most = kept(most_pairs<C>(routing));
+  const bool is_lone = routing.pairs == routing.top_k, by_pair = is_lone || routing.pairs <= routing.experts;
+  const u32 own = block_y(), most = kept(most_pairs<C>(routing));
+  const u8* const own_id = by_pair ? kept(routing.id_at(own)) : nullptr;
   const u32 counter = shared_memory() + C::Smem::Counter::at(), list = shared_memory() + C::Smem::Pairs::at();
 
  public:
   SG_DEVICE explicit PairFinder(const Routing& routing) : routing(routing) {
-    if (thread_index() == 0) shared<u32>(counter) = 0, shared<u8>(list) = block_y();
+    if (thread_index() == 0) shared<u32>(counter) = 0, shared<u8>(list) = own;
     sync_block();
   }
+
+  SG_DEVICE Routing::Loaded load_own_id() const { return by_pair ? routing.load_id(own_id) : Routing::Loaded{}; }
 
   // Calls `each(tile)` for the block's work tiles, which are none or one unless a token names an expert twice or there
   // are more tokens than a tile has.
   template <class Each>
-  SG_DEVICE void for_each_tile(u32 first_strip, Each each) const {
-    const bool is_lone = routing.pairs == routing.top_k, by_pair = is_lone || routing.pairs <= routing.experts;
-    const u32 own = block_y(), expert = by_pair ? routing.expert_of(own) : own < routing.experts ? own : kNone;
+  SG_DEVICE void for_each_tile(Routing::Loaded id, u32 first_strip, Each each) const {
+    // The block's own id is decoded only once the loads of the others are under way.
+    const auto own_expert = [&] { return by_pair ? routing.expert_of(id) : own < routing.experts ? own : kNone; };
     u32 count = 1;
     if (!is_lone) {
       constexpr u32 kTogether = divide_up(4, C::kWarps);
       routing.for_each_pair<kTogether>(thread_index(), routing.pairs, C::kWarps * kLanes, [&](u32 pair, u32 its) {
         const u32 more = by_pair && pair < own ? kEarlier + 1 : 1;
-        if (its == expert) shared<u8>(list + atomic_add_shared(counter, more) % kEarlier) = pair;
+        if (its == own_expert()) shared<u8>(list + atomic_add_shared(counter, more) % kEarlier) = pair;
       });
       sync_block();
       count = shared<u32>(counter) < kEarlier ? shared<u32>(counter) : 0;
     }
+    const u32 expert = own_expert();
     SG_NO_UNROLL
     for (u32 first = 0; first < count; first += most) {
       if (first > 0) sync_block();
@@ -99,7 +104,7 @@ class ItemList {
     const u32 counter = shared_memory() + S::Counter::at(), most = most_pairs<C>(routing);
     if (thread_index() == 0) shared<u32>(counter) = 0;
     for_all(routing.pairs, [&](u32 pair) {
-      const Routing::Loaded id = routing.load_id<true>(pair), weight = routing.load_weight<true>(pair);
+      const Routing::Loaded id = routing.load_id<true>(routing.id_at(pair)), weight = routing.load_weight<true>(pair);
       expert_of(pair) = routing.expert_of<true>(id), weight_of(pair) = routing.weight_of(weight);
       shared<u32>(choice_at(kTally, pair)) = 0;
     });

@@ -84,7 +84,8 @@ constants! {
         kSpan: u32,
         /// The stages of the ring of weights.
         kStages: u32,
-        /// The stages of the weight that are asked for before the grid dependency wait. x would queue behind more.
+        /// The stages of the weight that are asked for before x, and if possible before the grid dependency wait. x would
+        /// queue behind more.
         kEarlyStages: u32,
         /// The 16-bit type that operands are dequantized to.
         kHalf: DType,

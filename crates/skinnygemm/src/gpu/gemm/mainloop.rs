@@ -171,8 +171,8 @@ impl Mainloop {
     pub(crate) fn constants(&self, pipeline: &'static str, [warps, stages, early]: [u32; 3]) -> MainloopConstants {
         let knows_weight = match self.problem.form() {
             Form::Plain => borrowed(&self.problem).is_none(),
-            Form::Summed => requirements::weight_has_vectors(&self.problem),
-            Form::Pairs | Form::Sorted => false,
+            // The skinny kernel has found its expert by then, and only x is still to come.
+            _ => pipeline == "skinny" && requirements::weight_has_vectors(&self.problem),
         };
         MainloopConstants {
             kPipeline: Enumerator("Pipeline", pipeline),

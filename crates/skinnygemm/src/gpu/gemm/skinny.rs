@@ -61,7 +61,7 @@ impl Skinny {
             let all = STEPS.into_iter().flat_map(|step| [true, false].map(|bytes| Order { step, warps, split, bytes }));
             orders.extend(all.filter(|_| order.is_none()));
         }
-        let most = problem.busy_tokens().div_ceil(FRAGMENT_TOKENS as usize).next_power_of_two();
+        let most = skinny_sum::tile_tokens(problem).div_ceil(FRAGMENT_TOKENS as usize).next_power_of_two();
         let most = most.min(if is_sum { 1 } else { MOST_FRAGMENTS });
         let with_fragments = |(fragments, may_spill)| {
             let mut all = Vec::new();
@@ -272,8 +272,11 @@ impl Tiling for Skinny {
         };
         let source = Source::new(header, name, "GemmArgs", self.warps).blocks_per_sm(most_blocks);
         // Where there is room, the next kernel's blocks may start beside this one's.
-        let wanted = if room >= 2.0 * busiest { 2.0 * busiest } else { busiest };
-        if wanted < room {
+        // Those of a sum start wherever the first projection ends first, and would pile up there. Their registers
+        // cannot be relied on to prevent that, as they may be fewer than the estimate.
+        let is_sum = mainloop.problem.form() == Form::Summed;
+        let wanted = if room >= 2.0 * busiest && !is_sum { 2.0 * busiest } else { busiest };
+        if wanted < room || (is_sum && wanted == room) {
             memory.bytes = mainloop.gpu.crowding_out(memory.bytes, wanted as u32);
         }
         let source = source.with(mainloop.constants("skinny", [self.warps, self.depth, early]));

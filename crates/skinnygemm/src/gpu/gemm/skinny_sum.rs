@@ -35,6 +35,15 @@ pub(crate) fn takes_unsorted(problem: &Problem, gpu: Gpu) -> bool {
         && Mainloop::new(problem, gpu).is_ok()
 }
 
+/// The tokens that a work tile should have room for. Without a sort, one block takes all the tiles of an expert in turn
+/// and reads its weights anew for each, so it also allows for a router's favourites.
+pub(super) fn tile_tokens(problem: &Problem) -> usize {
+    const FAVOUR: f64 = 3.0;
+    let routed = problem.routed.filter(|_| problem.form() == Form::Pairs);
+    let of_favourite = routed.map_or(0.0, |it| FAVOUR * it.routes.share() * problem.m as f64);
+    problem.busy_tokens().max(problem.m.min(of_favourite as usize))
+}
+
 /// The items that a sum over experts can be expected to have. `None` for any other problem.
 pub(crate) fn items(problem: &Problem) -> Option<f64> {
     let routed = problem.routed.filter(|_| problem.form() == Form::Summed)?;

@@ -82,7 +82,7 @@ fn registers(tile: &Tile, stores_by_tma: bool) -> u32 {
         (format.is_some_and(|it| it.is_asymmetric()), 8),
         (it.has_rich_groups(), 8),
         (it.problem.x_group.is_some(), 16),
-        (it.problem.routed.is_some(), 8),
+        (it.problem.routed.is_some(), if it.problem.interleaved { 16 } else { 8 }),
         (it.problem.fused, if it.problem.scaled { 24 } else { 8 }),
     ];
     let of_chains = u32::from(it.problem.invariant) * (it.strips * sums + 4);

@@ -89,7 +89,7 @@ pub(crate) struct Routed {
 
 impl Routes {
     /// The chance that a token chooses a given expert, if all are as likely.
-    fn share(&self) -> f64 {
+    pub(crate) fn share(&self) -> f64 {
         (f64::from(self.top_k) / f64::from(self.choices.max(1))).min(1.0)
     }
 
