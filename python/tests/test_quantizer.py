@@ -197,10 +197,11 @@ def print_peak(small, big):
     print(status("VmHWM:") - before, allowed_peak(model))
 
 
-def test_the_dense_model_is_never_in_memory(tmp_path, device):
-    tiny().bfloat16().save_pretrained(tmp_path / "small")
+@pytest.mark.parametrize(("kind", "more"), [("llama", {}), ("mixtral", {"num_local_experts": 4, "intermediate_size": 1024})])
+def test_the_dense_model_is_never_in_memory(tmp_path, device, kind, more):
+    tiny(kind).bfloat16().save_pretrained(tmp_path / "small")
     with torch.device("meta"):
-        dense = tiny(device="meta", **BIG).bfloat16()
+        dense = tiny(kind, device="meta", **BIG | more).bfloat16()
     for parameter in dense.to_empty(device="cpu").parameters():
         parameter.copy_(torch.randn(parameter.shape[-1]))
     dense.save_pretrained(tmp_path / "big")

@@ -372,6 +372,10 @@ typedef struct sg_expert_group {
   const char *warning;
   // The layer's next group, or NULL. The results of all groups add up to that of the layer.
   const struct sg_expert_group *next;
+  // 1 if it needs a gated activation, and otherwise 0.
+  int32_t is_gated;
+  // 1 if each row of the gate is followed by its partner, which the activation must then say; otherwise 0.
+  int32_t is_interleaved;
 } sg_expert_group;
 
 // The arrays of `sg_weight_from_codes`. It needs `codes`, `format` and `scales`.

@@ -29,6 +29,10 @@ pub struct sg_expert_group {
     pub warning: *const c_char,
     /// The layer's next group, or NULL. The results of all groups add up to that of the layer.
     pub next: *const sg_expert_group,
+    /// 1 if it needs a gated activation, and otherwise 0.
+    pub is_gated: i32,
+    /// 1 if each row of the gate is followed by its partner, which the activation must then say; otherwise 0.
+    pub is_interleaved: i32,
 }
 
 /// What the pointers of a layer's groups lead to. Each value has a box of its own, so that it never moves.
@@ -74,6 +78,8 @@ impl Kept {
             expert_map: map.map_or(ptr::null(), |map| self.tensor(map)),
             warning: warning.map_or(ptr::null(), |warning| self.keep(c_string(warning)).as_ptr()),
             next,
+            is_gated: group.is_gated().into(),
+            is_interleaved: group.is_interleaved().into(),
         })
     }
 }

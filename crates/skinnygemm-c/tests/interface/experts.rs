@@ -199,6 +199,29 @@ fn write_model(folder: &std::path::Path) {
 }
 
 #[test]
+fn a_group_says_how_its_gates_lie() {
+    let folder = tempfile::tempdir().unwrap();
+    let path = CString::new(folder.path().to_str().unwrap()).unwrap();
+    // gpt-oss stores its stacks transposed.
+    for (kind, [gate_up, down], interleaved) in [("mixtral", ["2,3", "3,1"], 0), ("gpt_oss", ["3,2", "1,3"], 1)] {
+        let entry = |name, shape, bytes| {
+            format!(r#""m.experts.{name}":{{"dtype":"F32","shape":[2,{shape}],"data_offsets":[{bytes}]}}"#)
+        };
+        let header = format!("{{{},{}}}", entry("gate_up_proj", gate_up, "0,48"), entry("down_proj", down, "48,72"));
+        let file = [&(header.len() as u64).to_le_bytes(), header.as_bytes(), &[0; 72]].concat();
+        fs::write(folder.path().join("model.safetensors"), file).unwrap();
+        fs::write(folder.path().join("config.json"), format!(r#"{{"model_type": "{kind}"}}"#)).unwrap();
+        let model = made(|to| unsafe { sg_load(path.as_ptr(), to) });
+        let group = made(|to| unsafe { sg_checkpoint_read_experts(model, c"m.experts".as_ptr(), CPU, to) });
+        unsafe {
+            assert_eq!([(*group).is_gated, (*group).is_interleaved], [1, interleaved], "{kind}");
+            sg_expert_groups_free(group);
+            sg_checkpoint_free(model);
+        }
+    }
+}
+
+#[test]
 fn the_groups_of_a_loaded_layer_add_up() {
     let folder = tempfile::tempdir().unwrap();
     write_model(folder.path());
@@ -217,6 +240,7 @@ fn the_groups_of_a_loaded_layer_add_up() {
     for group in std::iter::successors(unsafe { first.as_ref() }, |group| unsafe { group.next.as_ref() }) {
         let sg_expert_group { gate_up, down, gate_up_bias, down_bias, expert_map, warning, .. } = *group;
         assert!(gate_up_bias.is_null() && warning.is_null());
+        assert_eq!([group.is_gated, group.is_interleaved], [0, 0]);
         let (x, ids, weights, activation) = (x.at(), ids.at(), weights.at(), c"relu".as_ptr());
         let call = args!(sg_experts_args { x, gate_up, down, ids, weights, down_bias, expert_map, activation });
         ok(unsafe { sg_experts(&sg_experts_args { residual: out.at(), out: out.at(), ..call }, ptr::null()) });

@@ -38,8 +38,6 @@ struct Factor {
   float number;
   u32 padding;
 
-  SG_DEVICE const u8* row(const RowAxes& axes, u32 row) const { return row_of(values, axes, row); }
-
   SG_DEVICE float at(const u8* row, u32 column) const {
     if (!values.data) return number;
     const u8* p = row + column * values.column_stride;

@@ -78,9 +78,7 @@ template <class C, u32 kCount>
 SG_DEVICE void store_results(const LinearArgs& args, u32 token, u32 first, const float (&results)[kCount]) {
   const i64 stride = args.out.column_stride;
   const int count = outputs<C>(args) - first;
-  // Sorted rows lie in scratch memory, which is one plain matrix.
-  u8* out = C::kForm == Form::sorted ? args.out.data + token * args.out.row_stride : row_of(args.out, args.out_axes, token);
-  out += first * stride;
+  u8* out = token_row<C>(args.out, args.out_axes, token) + first * stride;
   if constexpr (size_of(C::kByteOut) == 1) store_rounded<C::kByteOut>(out, stride, count, results);
   else if (args.out.type == Type::bf16) store_rounded<Type::bf16>(out, stride, count, results);
   else if (args.out.type == Type::f16) store_rounded<Type::f16>(out, stride, count, results);
@@ -119,6 +117,8 @@ template <class C, u32 kCount, bool kSharedBias, u32 kApart = 1>
 class Epilogue {
   // The rows of the weight from one of these outputs to the next.
   static constexpr u32 kRowsApart = C::kInterleaved ? 2 * kApart : kApart;
+  // A call on experts has no scale for its result.
+  static constexpr bool kScalesOut = C::kScaled && C::kForm == Form::plain;
 
   const LinearArgs& args;
   const u32 expert, first;
@@ -142,7 +142,7 @@ class Epilogue {
  public:
   SG_DEVICE Epilogue(const LinearArgs& args, u32 expert, u32 first)
       : args(args), expert(expert), first(first), count(int(outputs<C>(args) - first + kApart - 1) / int(kApart)) {
-    if constexpr (C::kScaled) out_scale = args.out_scale.at(args.out_scale.values.data, 0);
+    if constexpr (kScalesOut) out_scale = args.out_scale.at(args.out_scale.values.data, 0);
     SG_UNROLL
     for (u32 part = 0; part < kParts<C>; part++) {
       SG_UNROLL
@@ -169,7 +169,8 @@ class Epilogue {
   SG_DEVICE float scale_of(u32 token) const {
     if constexpr (!C::kScaled) return 1;
     const ExpertArgs& experts = args.experts;
-    const float scale = args.x_group ? 1 : args.x_scale.at(args.x_scale.row(args.x_scale_axes, x_row_of<C>(args, token)), 0);
+    const auto row = [&] { return token_row<C>(args.x_scale.values, args.x_scale_axes, x_row_of<C>(args, token)); };
+    const float scale = args.x_group ? 1 : args.x_scale.at(row(), 0);
     if constexpr (C::kForm == Form::pairs) return scale * experts.routing.weight_of(token);
     if (C::kForm == Form::sorted && experts.row_weights) return scale * load<float>(experts.row_weights + u64(token) * 4);
     return scale;
@@ -205,7 +206,7 @@ class Epilogue {
     }
     SG_UNROLL
     for (u32 j = 0; j < kTokens * kCount; j++)
-      if constexpr (C::kScaled) at(j) *= out_scale;
+      if constexpr (kScalesOut) at(j) *= out_scale;
   }
 
   SG_DEVICE void finish(u32 token, Run<C, kCount>& run) const {

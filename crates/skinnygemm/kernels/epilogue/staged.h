@@ -63,9 +63,10 @@ class StagedEpilogue {
   // Whether the thread's runs share their bias, and can each be stored at once in 16 bits.
   SG_DEVICE bool is_plain() const {
     const Matrix& out = args.out;
-    return args.bias.row_stride == 0 && args.bias.row_axes == 0 && (out.type == Type::bf16 || out.type == Type::f16) &&
-           out.row_axes == 0 && out.column_stride == 2 && (u64(out.data) | out.row_stride) % 8 == 0 &&
-           column + 4 <= outputs<C>(args);
+    const bool has_simple_rows = C::kForm == Form::sorted || (args.bias.row_stride == 0 && args.bias.row_axes == 0 &&
+                                                              out.row_axes == 0 && out.column_stride == 2);
+    return has_simple_rows && (out.type == Type::bf16 || out.type == Type::f16) &&
+           (u64(out.data) | out.row_stride) % 8 == 0 && column + 4 <= outputs<C>(args);
   }
 
   SG_DEVICE void store_plainly(const Epilogue<C, 4, true>& epilogue, u32 first_token, u32 token, u32 tokens) const {
@@ -129,7 +130,9 @@ class StagedEpilogue {
         for (u32 token = own_token; token < tokens; token += kPassTokens * split()) {
           Run<C, 4> run;
           get(token, run);
-          finish<C>(args, tile.expert, first_token + token, column, run);
+          // An expert's tokens always share their bias.
+          if constexpr (C::kForm == Form::sorted) epilogue.finish(first_token + token, run);
+          else finish<C>(args, tile.expert, first_token + token, column, run);
         }
       }
       sync_warp();

@@ -36,6 +36,12 @@ SG_DEVICE u32 outputs(const LinearArgs& args) {
   return args.n / kParts<C>;
 }
 
+// A row of x, of its scales or of the result. Sorted rows lie in scratch memory, where each is one plain matrix.
+template <class C>
+SG_DEVICE u8* token_row(const Matrix& matrix, const RowAxes& axes, u32 row) {
+  return C::kForm == Form::sorted ? matrix.data + row * matrix.row_stride : row_of(matrix, axes, row);
+}
+
 // The row of x that makes a row of the products.
 template <class C>
 SG_DEVICE u32 x_row_of(const LinearArgs& args, u32 row) {

@@ -10,26 +10,26 @@
 
 namespace sg {
 
-// A thread's place in its block, and its warp's loader for the first matrix of the weight.
+// A thread's place in its block, and its warp's loader of the weight.
 template <class C>
 struct SkinnyThread {
   const u32 lane, warp, base;
   WeightLoader<C> weights;
 
-  SG_DEVICE SkinnyThread(const GemmArgs& gemm, u32 first_strip)
-      : lane(fragment_thread() % kLanes),
-        warp(warp_uniform(fragment_thread() / kLanes)),
+  SG_DEVICE SkinnyThread(const GemmArgs& gemm, WorkTile<C> tile, u32 thread = fragment_thread())
+      : lane(thread % kLanes),
+        warp(warp_uniform(thread / kLanes)),
         base(warp_uniform(shared_memory() + C::Smem::Rings::at() + warp * gemm.warp_pitch)),
-        weights(gemm.linear, base + C::Smem::Slots::at(), first_strip, 0, lane) {}
+        weights(gemm.linear, base + C::Smem::Slots::at(), tile.first_strip, tile.expert, lane) {}
 };
 
 template <class C>
-SG_DEVICE void skinny_tile(const GemmArgs& gemm, const TileScheduler<C>& scheduler, SkinnyThread<C> thread, WorkTile<C> tile) {
+SG_DEVICE void skinny_tile(const GemmArgs& gemm, const TileScheduler<C>& scheduler, const SkinnyThread<C>& thread,
+                           WorkTile<C> tile) {
   const LinearArgs& args = gemm.linear;
-  const u32 lane = C::kForm == Form::pairs ? not_hoisted(thread.lane) : thread.lane, base = thread.base;
+  const u32 lane = thread.lane, base = thread.base;
   const StepCursor<1> chain = scheduler.chain(thread.warp);
-  WeightLoader<C>& weights = thread.weights;
-  if constexpr (C::kForm != Form::plain) weights.skip_experts(args, tile.expert);
+  const WeightLoader<C>& weights = thread.weights;
 
   // The first stages of a `Weight` are read while the previous kernel still runs. All else may be that kernel's output.
   // Those of a stack come after the wait, but still before x has been found.
@@ -93,16 +93,24 @@ SG_DEVICE void skinny(const GemmArgs& gemm) {
     const PairFinder<C> finder(gemm.linear.experts.routing);
     grid_dependency_wait(), launch_dependents();
     const Routing::Loaded id = finder.load_own_id();
-    // This is worked out while the id is on its way.
-    const SkinnyThread<C> thread(gemm, scheduler.first_strip());
-    finder.for_each_tile(id, scheduler.first_strip(), [&](WorkTile<C> tile) SG_INLINED {
-      if (tile.expert != kNone) skinny_tile<C>(gemm, scheduler, thread, tile);
-      else if (scheduler.rank == 0) store_zeros<C>(gemm.linear, tile);
+    // This is worked out while the id is on its way. AMD lacks the registers to keep it from one tile to the next.
+    SkinnyThread<C> early(gemm, {scheduler.first_strip()});
+    const auto found = finder.find(id);
+    early.weights.skip_experts(gemm.linear, found.expert);
+    finder.for_each_tile(found, scheduler.first_strip(), [&](WorkTile<C> tile) SG_INLINED {
+      if (tile.expert == kNone) {
+        if (scheduler.rank == 0) store_zeros<C>(gemm.linear, tile);
+      } else if constexpr (kIsa == Isa::nvidia) {
+        skinny_tile<C>(gemm, scheduler, early, tile);
+      } else {
+        skinny_tile<C>(gemm, scheduler, {gemm, tile, not_hoisted(fragment_thread())}, tile);
+      }
     });
   } else {
     if constexpr (C::kForm == Form::sorted) grid_dependency_wait(), launch_dependents();
-    if (C::kForm == Form::plain || scheduler.is_live())
-      skinny_tile<C>(gemm, scheduler, SkinnyThread<C>(gemm, scheduler.first_strip()), scheduler.tile());
+    if (C::kForm == Form::sorted && !scheduler.is_live()) return;
+    const WorkTile<C> tile = scheduler.tile();
+    skinny_tile<C>(gemm, scheduler, {gemm, tile}, tile);
   }
 }
 

@@ -34,11 +34,13 @@ class PairFinder {
 
   SG_DEVICE Routing::Loaded load_own_id() const { return by_pair ? routing.load_id(own_id) : Routing::Loaded{}; }
 
-  // Calls `each(tile)` for the block's work tiles, which are none or one unless a token names an expert twice or there
-  // are more tokens than a tile has.
-  template <class Each>
-  SG_DEVICE void for_each_tile(Routing::Loaded id, u32 first_strip, Each each) const {
-    // The block's own id is decoded only once the loads of the others are under way.
+  // The block's expert, and how many pairs it has to work on, which it lists.
+  struct Found {
+    u32 expert, count;
+  };
+
+  // The block's own id is decoded only once the loads of the others are under way.
+  SG_DEVICE Found find(Routing::Loaded id) const {
     const auto own_expert = [&] { return by_pair ? routing.expert_of(id) : own < routing.experts ? own : kNone; };
     u32 count = 1;
     if (!is_lone) {
@@ -50,11 +52,17 @@ class PairFinder {
       sync_block();
       count = shared<u32>(counter) < kEarlier ? shared<u32>(counter) : 0;
     }
-    const u32 expert = own_expert();
+    return {own_expert(), count};
+  }
+
+  // Calls `each(tile)` for the block's work tiles, which are none or one unless a token names an expert twice or there
+  // are more tokens than a tile has.
+  template <class Each>
+  SG_DEVICE void for_each_tile(Found found, u32 first_strip, Each each) const {
     SG_NO_UNROLL
-    for (u32 first = 0; first < count; first += most) {
+    for (u32 first = 0; first < found.count; first += most) {
       if (first > 0) sync_block();
-      each(WorkTile<C>{first_strip, list + first, expert, min(count - first, most)});
+      each(WorkTile<C>{first_strip, list + first, found.expert, min(found.count - first, most)});
     }
   }
 };

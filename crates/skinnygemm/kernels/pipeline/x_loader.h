@@ -13,7 +13,8 @@ struct XRow {
 
   static SG_DEVICE XRow of(const LinearArgs& args, u32 token) {
     token = min(token, args.m - 1);
-    return {row_of(args.x, args.x_axes, token), C::kXGroup ? args.x_scale.row(args.x_scale_axes, token) : nullptr};
+    return {token_row<C>(args.x, args.x_axes, token),
+            C::kXGroup ? token_row<C>(args.x_scale.values, args.x_scale_axes, token) : nullptr};
   }
 
   // The scale of a column's group, or 1 where x has no groups. Columns past K belong to the last one.
@@ -62,7 +63,7 @@ class XLoader {
     tokens_left = kept(tile.tokens(args) - token);
     SG_UNROLL
     for (u32 pass = 0; pass < kPasses; pass++)
-      rows[pass] = kept(row_of(args.x, args.x_axes, tile.x_row(args, pass * kPassTokens + token)) + column * column_stride);
+      rows[pass] = kept(token_row<C>(args.x, args.x_axes, tile.x_row(args, pass * kPassTokens + token)) + column * column_stride);
   }
 
   SG_DEVICE void fetch(u32 stage, u32 step) const {

@@ -211,6 +211,7 @@ impl Skinny {
         let blackwell = if it.gpu.capability() >= 100 { 16 } else { 0 };
         let routing = match it.problem.form() {
             Form::Plain => 0,
+            Form::Pairs if it.gpu.is_amd() => 32,
             Form::Pairs | Form::Sorted => 8,
             Form::Summed if it.gpu.is_amd() => 64,
             Form::Summed => 16,
