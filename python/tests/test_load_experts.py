@@ -163,7 +163,11 @@ def test_a_tensor_of_three_dimensions_is_a_stack(names, transposed):
 def test_only_joined_stacks_of_gpt_oss_are_interleaved():
     joined = {"m.experts.gate_up_proj": torch.ones(3, 32, 16), "m.experts.down_proj": torch.ones(3, 8, 32)}
     apart = {f"m.experts.0.{name}_proj.weight": torch.ones(8, 8) for name in ["gate", "up", "down"]}
-    for tensors, kind, expected in [(joined, "gpt_oss", True), (joined, "llama4_text", False), (apart, "gpt_oss", False)]:
+    for tensors, kind, expected in [
+        (joined, "gpt_oss", True),
+        (joined, "llama4_text", False),
+        (apart, "gpt_oss", False),
+    ]:
         layer = sg.from_tensors(tensors, {"model_type": kind}).expert_layers["m.experts"]
         assert layer.is_gated and layer.is_interleaved is expected
 

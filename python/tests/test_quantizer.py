@@ -180,9 +180,10 @@ BIG = {"hidden_size": 1024, "intermediate_size": 4096, "num_hidden_layers": 12, 
 
 
 def allowed_peak(model):
-    """The packed model, two dense layers and the embeddings."""
+    """The packed model, two dense layers or three with experts, and the embeddings."""
     layer = sum(it.numel() for it in model.model.layers[0].parameters())
-    return model.get_memory_footprint() + 2 * layer * 2 + model.model.embed_tokens.weight.nbytes
+    layers = 3 if hasattr(model.model.layers[0].mlp, "experts") else 2
+    return model.get_memory_footprint() + layers * layer * 2 + model.model.embed_tokens.weight.nbytes
 
 
 def print_peak(small, big):
@@ -197,7 +198,9 @@ def print_peak(small, big):
     print(status("VmHWM:") - before, allowed_peak(model))
 
 
-@pytest.mark.parametrize(("kind", "more"), [("llama", {}), ("mixtral", {"num_local_experts": 4, "intermediate_size": 1024})])
+@pytest.mark.parametrize(
+    ("kind", "more"), [("llama", {}), ("mixtral", {"num_local_experts": 4, "intermediate_size": 1024})]
+)
 def test_the_dense_model_is_never_in_memory(tmp_path, device, kind, more):
     tiny(kind).bfloat16().save_pretrained(tmp_path / "small")
     with torch.device("meta"):

@@ -61,3 +61,4 @@ class Folder:
             block, found, _ = key.partition(".experts.")
             if found and re.findall(r"\.\d+\.", block + found) == numbers:
                 self.release(key)
+        _pages.trim_heap()

@@ -19,6 +19,13 @@ def _mappings() -> set[tuple[str, int, int]]:
     return {(file, int(start, 16), int(end, 16) - int(start, 16)) for file, (start, end) in spans}
 
 
+def trim_heap() -> None:
+    """glibc keeps freed blocks of up to 32 MiB, and the packed weights that settle between them prevent their reuse."""
+    trim = getattr(ctypes.CDLL(None), "malloc_trim", None)
+    if trim is not None:
+        trim(0)
+
+
 def byte_ranges(file: str) -> dict[str, range]:
     """Where each tensor lies in a safetensors file."""
     with open(file, "rb") as stream:
