@@ -111,7 +111,7 @@ pub fn random(seed: u64) -> ExpertCase {
     );
     case.down = (rng.u8(..4) > 0).then(|| pick(rng, &[5, 64, 104]));
     case.first = Case {
-        leading: if tokens % 2 == 0 && rng.bool() { vec![2, tokens / 2] } else { vec![tokens] },
+        leading: if tokens.is_multiple_of(2) && rng.bool() { vec![2, tokens / 2] } else { vec![tokens] },
         activation: Some(pick(rng, &activations)).filter(|_| case.down.is_some() || rng.bool()),
         borrowed: case.first.borrowed.map(|_| stack).filter(|_| rng.u8(..4) > 0),
         bias: addend(pick(rng, &[F32, F16, BF16]), vec![], bias).filter(|_| rng.bool()),

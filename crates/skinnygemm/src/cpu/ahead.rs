@@ -89,6 +89,25 @@ impl Ahead {
         Self::new(rows.first + WITHIN_ROWS, bytes, ticks).interleaved(rows.count, rows.stride as usize)
     }
 
+    /// As `hurried`, for tile `index` of a weight whose tiles follow one another. Where one has too few pages for all
+    /// the streams, several make a window, and each fetches its part of every stream of the next window.
+    #[inline(always)]
+    pub(super) fn for_tile(rows: Rows, index: usize, ticks: usize) -> Self {
+        let span = rows.count * rows.stride as usize;
+        if !prefers_streams() || 2 * span > MOST_STREAMS * PAGE {
+            return Self::hurried(rows, ticks);
+        }
+        Self::in_window(rows.first, span, index, ticks)
+    }
+
+    #[inline(always)]
+    fn in_window(first: usize, span: usize, index: usize, ticks: usize) -> Self {
+        let tiles = MOST_STREAMS * PAGE / span.next_power_of_two();
+        let place = index & (tiles - 1);
+        let start = first + (tiles - place) * span + place * span / MOST_STREAMS;
+        Self::new(start, span, ticks).interleaved(MOST_STREAMS, tiles * span / MOST_STREAMS)
+    }
+
     /// `ticks` are those of all turns.
     #[inline(always)]
     pub(super) fn for_turn(rows: Rows, turn: usize, ticks: usize) -> Self {
@@ -114,6 +133,13 @@ impl Ahead {
     fn interleaved(self, streams: usize, step: usize) -> Self {
         let all = step.wrapping_mul(streams);
         Self { step, back: all.wrapping_sub(self.step), end: self.address.wrapping_add(all), ..self }
+    }
+
+    /// If it starts at or past the `end` of a weight, it goes on at `next` instead.
+    #[inline(always)]
+    pub(super) fn continued(self, end: usize, next: Option<usize>) -> Self {
+        let shift = next.filter(|_| self.address >= end).map_or(0, |next| next.wrapping_sub(end));
+        Self { address: self.address.wrapping_add(shift), end: self.end.wrapping_add(shift), ..self }
     }
 
     /// Where one stream is after so many ticks.
@@ -163,6 +189,21 @@ mod tests {
                 ahead.next_stream();
             }
             assert!(seen.into_iter().eq(0..lines), "{lines} lines in {ticks} ticks");
+        }
+    }
+
+    #[test]
+    fn short_tiles_fetch_the_next_window_between_them() {
+        for (span, tiles) in [(1024, 32), (4096, 8), (12288, 2)] {
+            let (first, mut seen) = (1 << 20, BTreeSet::new());
+            for index in 0..tiles {
+                let mut ahead = Ahead::in_window(first + index * span, span, 3 * tiles + index, span / LINE);
+                for _ in 0..span / LINE {
+                    seen.insert((ahead.address - first) / LINE);
+                    ahead.next_stream();
+                }
+            }
+            assert!(seen.into_iter().eq(tiles * span / LINE..2 * tiles * span / LINE), "{span} bytes");
         }
     }
 

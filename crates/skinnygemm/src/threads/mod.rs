@@ -4,6 +4,7 @@
 //! nothing that it has not begun. One caller uses the pool at a time; another runs its tasks on its own thread.
 
 mod job;
+mod nested;
 mod openmp;
 
 use std::ptr;
@@ -23,7 +24,9 @@ const MOST_THREADS: usize = 1024;
 /// Long enough to bridge the gap between two layers, short enough to leave the cores to other libraries.
 const SPIN: Duration = Duration::from_micros(100);
 
+/// Where one thread posts jobs for others. It has a cache line of its own.
 #[derive(Default)]
+#[repr(align(64))]
 struct Board {
     job: AtomicPtr<Job<'static>>,
     /// Counts the jobs posted.
@@ -41,12 +44,29 @@ impl Board {
                 if idle_since.elapsed() < SPIN { std::hint::spin_loop() } else { thread::park() }
             }
             seen = self.epoch.load(SeqCst);
-            self.visitors.fetch_add(1, SeqCst);
-            // SAFETY: `Pool::share` takes the job down and then waits for the visitors to leave before it returns.
-            if let Some(job) = unsafe { self.job.load(SeqCst).as_ref() } {
-                job.work(seat);
-            }
-            self.visitors.fetch_sub(1, SeqCst);
+            self.visit(|job| job.work(seat));
+        }
+    }
+
+    fn visit(&self, work: impl FnOnce(&Job<'_>)) {
+        self.visitors.fetch_add(1, SeqCst);
+        // SAFETY: `share` takes the job down and then waits for the visitors to leave before it returns.
+        if let Some(job) = unsafe { self.job.load(SeqCst).as_ref() } {
+            work(job);
+        }
+        self.visitors.fetch_sub(1, SeqCst);
+    }
+
+    /// Posts a job, calls `wake`, and works on it until it is done.
+    fn share(&self, job: &Job<'_>, wake: impl FnOnce()) {
+        self.job.store(ptr::from_ref(job).cast_mut().cast(), SeqCst);
+        self.epoch.fetch_add(1, SeqCst);
+        wake();
+        job.work(0);
+        self.job.store(ptr::null_mut(), SeqCst);
+        let waiting_since = Instant::now();
+        while self.visitors.load(SeqCst) != 0 {
+            if waiting_since.elapsed() < SPIN { std::hint::spin_loop() } else { thread::yield_now() }
         }
     }
 }
@@ -126,29 +146,20 @@ impl Pool {
 
     /// Calls `task` once for each index below `count`.
     pub(crate) fn run(&self, count: usize, task: &(dyn Fn(usize) + Sync)) {
-        if count <= 1 || self.threads() == 1 || self.busy.swap(true, SeqCst) {
+        if count <= 1 || self.threads() == 1 {
             return (0..count).for_each(task);
+        }
+        if self.busy.swap(true, SeqCst) {
+            return nested::run_inner(count, self.threads(), task);
         }
         let job = Job::new(count, self.threads(), task);
         let can_stand_in = |team: &OpenMp| 2 * (self.workers.len() + 1) > team.threads();
         match self.team().filter(|team| team.is_prompt() || !can_stand_in(team)) {
             Some(team) => team.run(&|seat| job.work(seat)),
-            None => self.share(&job),
+            None => self.board.share(&job, || self.workers.iter().take(job.seats() - 1).for_each(Thread::unpark)),
         }
         self.busy.store(false, SeqCst);
         job.finish();
-    }
-
-    fn share(&self, job: &Job<'_>) {
-        self.board.job.store(ptr::from_ref(job).cast_mut().cast(), SeqCst);
-        self.board.epoch.fetch_add(1, SeqCst);
-        self.workers.iter().take(job.seats() - 1).for_each(Thread::unpark);
-        job.work(0);
-        self.board.job.store(ptr::null_mut(), SeqCst);
-        let waiting_since = Instant::now();
-        while self.board.visitors.load(SeqCst) != 0 {
-            if waiting_since.elapsed() < SPIN { std::hint::spin_loop() } else { thread::yield_now() }
-        }
     }
 
     /// Hands each item to `task` with its index. Of several errors, returns the first item's.

@@ -1,6 +1,7 @@
 //! Runs a call on a stack as one plain call for each expert that has rows. The pairs are sorted.
 
 use std::cmp::Reverse;
+use std::sync::OnceLock;
 
 use crate::dtype::DType;
 use crate::error::Result;
@@ -28,9 +29,12 @@ fn is_balanced(tiles: &[SortedTile], threads: usize) -> bool {
 }
 
 impl<L: Launcher> ByExpert<L> {
+    /// Runs the first of `tiles`. The second, if there is one, will probably follow.
+    ///
     /// # Safety
-    /// As for `launch`, and the tile must be one of the call's.
-    unsafe fn launch_expert(&self, call: &Call<'_>, routed: &RoutedCall, tile: SortedTile) -> Result<()> {
+    /// As for `launch`, and the tiles must be the call's.
+    unsafe fn launch_expert(&self, call: &Call<'_>, routed: &RoutedCall, tiles: &[SortedTile]) -> Result<()> {
+        let (tile, mut next_codes) = (tiles[0], None);
         let [expert, first, m] = [tile.expert, tile.first_row, tile.rows].map(|it| it as usize);
         let from_row = |matrix: &Matrix, row| Matrix { address: matrix.at(row, 0), ..matrix.clone() };
         let of_expert = |matrix: &Matrix, stride: isize| Matrix {
@@ -44,6 +48,8 @@ impl<L: Launcher> ByExpert<L> {
             }
             CallWeight::Quantized(stack) => {
                 own = stack.expert(expert)?;
+                next_codes =
+                    tiles.get(1).map(|next| stack.expert(next.expert as usize)).transpose()?.map(|it| it.address());
                 CallWeight::Quantized(&own)
             }
         };
@@ -57,7 +63,7 @@ impl<L: Launcher> ByExpert<L> {
         scales.router = routed.routing.weights.is_some().then_some(Factor::Matrix(weights));
         let (x, out) = (from_row(&call.x, first), from_row(&call.out, first));
         let bias = call.bias.as_ref().map(|bias| of_expert(bias, routed.bias_stride));
-        let plain = Call { m, x, weight, bias, scales, residual: None, out, routed: None, ..*call };
+        let plain = Call { m, x, weight, bias, scales, residual: None, out, routed: None, next_codes, ..*call };
         // SAFETY: these are rows of the call, and one of its experts.
         unsafe { self.0.launch(&plain, &Queue { stream: &Stream::default_on(Device::Cpu), allocator: None }) }
     }
@@ -73,9 +79,17 @@ impl<L: Launcher + Sync> Launcher for ByExpert<L> {
             tiles.sort_by_key(|tile| Reverse(tile.rows));
             // A thread that has an expert to itself never waits for the others. The bits are the same either way.
             if is_balanced(&tiles, pool.threads()) {
-                return pool.try_each(tiles.into_iter(), |_, tile| self.launch_expert(call, routed, tile));
+                // Each thread starts on consecutive tasks, so those are every so many of the tiles.
+                let threads = pool.threads();
+                let dealt =
+                    Vec::from_iter((0..threads).flat_map(|first| tiles.iter().skip(first).step_by(threads).copied()));
+                let error = OnceLock::new();
+                pool.run_nested(dealt.len(), &|i| {
+                    _ = self.launch_expert(call, routed, &dealt[i..]).map_err(|it| error.set(it))
+                });
+                return error.into_inner().map_or(Ok(()), Err);
             }
-            tiles.into_iter().try_for_each(|tile| self.launch_expert(call, routed, tile))
+            (0..tiles.len()).try_for_each(|i| self.launch_expert(call, routed, &tiles[i..]))
         }
     }
 }

@@ -47,7 +47,7 @@ impl<const VECTORS: usize> Strips<VECTORS> {
     #[inline(always)]
     pub(super) fn ahead<S: Lanes>(&self, weight: &Weight, tiles: usize) -> Ahead {
         let rows = self.extent::<S>(weight, tiles);
-        Ahead::hurried(rows, rows.count * tiles)
+        Ahead::for_tile(rows, self.rows[0] / (VECTORS * S::WIDTH), rows.count * tiles)
     }
 
     /// The high bits of the same number of strips after these.

@@ -35,6 +35,8 @@ pub(crate) struct Call<'a> {
     pub out: Matrix,
     /// For a stack. The weight and the bias are then those of its first expert.
     pub routed: Option<Box<RoutedCall>>,
+    /// On the CPU: the codes that will probably be read after this weight's, which a kernel may prefetch.
+    pub next_codes: Option<usize>,
 }
 
 impl Call<'_> {

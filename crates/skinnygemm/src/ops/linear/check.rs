@@ -279,6 +279,7 @@ impl<'a> Operands<'a> {
             prologue,
             out,
             routed: None,
+            next_codes: None,
         })
     }
 }

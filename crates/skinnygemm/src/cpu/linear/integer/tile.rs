@@ -16,6 +16,7 @@ use crate::cpu::linear::strips::{SPAN_TILES, Strips, TILE_BYTES};
 use crate::cpu::linear::tiles::{token_tiles, unrolled, with_tokens};
 use crate::cpu::simd::{Bytes, MOST_LANES, load_one};
 use crate::cpu::work::apart;
+use crate::weight::STRIP_ROWS;
 
 /// Unpacking high bits takes registers from the sums.
 const fn most_tokens<S: Bytes, C: Code>(planes: usize) -> usize {
@@ -36,14 +37,17 @@ pub(super) unsafe fn multiply<S: Bytes, C: Code, const PLANES: usize>(
     let (groups, count) = (&x.groups, sums.len());
     let mut factors = [const { MaybeUninit::<[PerRow; MOST_RUNS]>::uninit() }; 2];
     let factors = factors.each_mut().map(|it| it.as_mut_ptr().cast::<PerRow>());
+    let end = x.weight.address() + x.call.n.div_ceil(STRIP_ROWS) * x.weight.layout().pitch;
     for row in rows.clone().step_by(2 * S::WIDTH) {
         let strips = Strips::<2>::new::<S>(x.weight, row..rows.end);
         let (tiles, passes) = (x.call.k.div_ceil(TILE), count.div_ceil(most_tokens::<S, C>(PLANES)));
         let high_bytes = tiles * 2 * S::WIDTH * size_of::<u32>() * C::HIGH_BITS / SPAN_TILES;
         let (codes, mut turn) = (strips.extent::<S>(x.weight, tiles * C::WORDS), None);
         let ticks = codes.count * tiles * C::WORDS * passes;
-        let mut ahead =
-            [Ahead::hurried(codes, ticks), Ahead::new(strips.next_highs::<S>(x.weight), high_bytes, tiles * passes)];
+        let mut ahead = [
+            Ahead::for_tile(codes, row / (2 * S::WIDTH), ticks).continued(end, x.call.next_codes),
+            Ahead::new(strips.next_highs::<S>(x.weight), high_bytes, tiles * passes),
+        ];
         for (section, planes) in x.sections.iter().zip(x.planes.chunks(count * PLANES)) {
             let due = codes.turn(section.columns.start / TILE * C::WORDS * TILE_BYTES);
             if let Some(new) = due.filter(|_| due != turn) {
