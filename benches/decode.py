@@ -1,7 +1,7 @@
 """Tokens per second of whole transformers models, before and after patching.
 
 On a GPU: a model of Llama 3 8B's shape with random weights, one decode step in a CUDA graph.
-On the CPU: `generate` with SmolLM2-135M-Instruct.
+On the CPU: `generate` with a real model.
 """
 
 import copy
@@ -169,10 +169,12 @@ def time_graphs(graphs: dict[tuple[str, int, str], Graph]) -> list[dict[str, Any
     return figures
 
 
-def on_cpu() -> dict[str, Any]:
-    model: Any = transformers.AutoModelForCausalLM.from_pretrained(
-        "HuggingFaceTB/SmolLM2-135M-Instruct", dtype=torch.bfloat16
-    )
+def mebibytes(model: Any) -> float:
+    return float(model.get_memory_footprint()) / 2**20
+
+
+def on_cpu(name: str) -> dict[str, Any]:
+    model: Any = transformers.AutoModelForCausalLM.from_pretrained(name, dtype=torch.bfloat16)
     models = {"PyTorch bf16": model, "bf16": patched(model, None), "int4": patched(model, "int4")}
 
     def rate(model: Any) -> float:
@@ -185,8 +187,11 @@ def on_cpu() -> dict[str, Any]:
 
     rounds = [{name: rate(it) for name, it in models.items()} for _ in range(ROUNDS)]
     rates = {name: statistics.median(it[name] for it in rounds) for name in models}
-    rows = [[name, f"{it:.1f}", f"{it / rates['PyTorch bf16']:.2f}×"] for name, it in rates.items()]
-    report.print_table(["Weights", "Tokens/s", "Speed"], rows)
+    rows = [
+        [name, f"{mebibytes(models[name]):.0f}", f"{it:.1f}", f"{it / rates['PyTorch bf16']:.2f}×"]
+        for name, it in rates.items()
+    ]
+    report.print_table(["Weights", "MiB", "Tokens/s", "Speed"], rows)
     return rates
 
 
@@ -194,10 +199,11 @@ def on_cpu() -> dict[str, Any]:
 def main() -> None:
     parser = report.parser(__doc__)
     parser.add_argument("--device", choices=["cpu", "cuda"], default="cuda" if torch.cuda.is_available() else "cpu")
+    parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct", help="the model for the CPU")
     args = parser.parse_args()
     torch.manual_seed(0)
     print(f"{report.device_name(args.device)}, PyTorch {torch.__version__}, transformers {transformers.__version__}")
-    report.write_json(args.json, on_cpu() if args.device == "cpu" else time_graphs(capture(gpu_models())))
+    report.write_json(args.json, on_cpu(args.model) if args.device == "cpu" else time_graphs(capture(gpu_models())))
 
 
 if __name__ == "__main__":
