@@ -12,7 +12,7 @@ from expert_layers import Contender, Shape, random_values, reference, repeated
 
 # Humming applies this to the input of `down`.
 SWIGLU = {"activation_type": "binary_split", "activation_impl": "__fdividef(a * b, 1.f + __expf(-a))"}
-SETTINGS = HUMMING | {"int4-g32": ({"dtype": "int4", "group_size": 32}, 0.2)}
+SETTINGS: dict[str, tuple[dict[str, Any], float]] = HUMMING | {"int4-g32": ({"dtype": "int4", "group_size": 32}, 0.2)}
 
 
 def humming(shape: Shape, format: str, dependent_launch: bool = False) -> Contender | None:
@@ -72,7 +72,7 @@ def grouped_mm(shape: Shape, format: str) -> Contender | None:
     from transformers.integrations import moe
 
     values = random_values(shape, "cuda")
-    module = SimpleNamespace(num_experts=shape.experts, act_fn=torch.nn.functional.silu, has_gate=True)
+    module: Any = SimpleNamespace(num_experts=shape.experts, act_fn=torch.nn.functional.silu, has_gate=True)
     module.has_bias, module.is_transposed, module.is_concatenated = False, False, True
     module.gate_up_proj, module.down_proj = (repeated(it, shape.experts) for it in values)
     module._apply_gate = functools.partial(moe._default_apply_gate, module)
