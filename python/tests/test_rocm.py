@@ -42,4 +42,5 @@ def test_cuda_tensors_of_a_rocm_build_run_on_hip_and_on_their_stream(tmp_path):
     # The first two quantize the array where it lies.
     kernels = ("ranges", "pack_codes", "skinny", "skinny", "convert", "reduce")
     assert [line.split()[1] for line in launches] == [f"skinnygemm_{it}" for it in kernels]
-    assert all(line.endswith("on device 1, stream 71") for line in launches)
+    # Quantizing waits for the whole device and has finished when it returns, so it needs no stream of the caller's.
+    assert [line.partition(" on ")[2] for line in launches] == [f"device 1, stream {it}" for it in [0] * 2 + [71] * 4]

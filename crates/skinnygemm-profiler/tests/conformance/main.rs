@@ -25,11 +25,13 @@ use skinnygemm_profiler::conformance::{
 const CONFIGURATION_SHARES: usize = 7;
 
 const AMD_MODELS: [&str; 6] = ["gfx90a", "gfx942", "gfx950", "gfx1100", "gfx1151", "gfx1201"];
-/// In the core set, one model with waves of 64 lanes and one with waves of 32 run every test.
+/// In the core set, one model with waves of 64 lanes and one with waves of 32 run nearly every test.
 const WHOLE_AMD_MODELS: [&str; 2] = ["gfx942", "gfx1100"];
 /// The others run these, which reach what sets them apart: their matrix instructions, and their flavour of FP8.
 const AMD_DIFFERENCES: [&str; 5] =
     ["instructions", "magnitudes", "casts_from_f32", "casts_from_e4m3", "casts_from_e5m2"];
+/// Experts share their dequantizers with plain calls, so in the core set only the model of sm_90a runs these.
+const SAMPLED_FOR_EXPERTS: [&str; 2] = ["expert_formats", "expert_random"];
 /// The core set under qemu: each kernel with each format and type, and one test of each other operation.
 const UNDER_QEMU: [&str; 9] = [
     "known_faults",
@@ -263,7 +265,8 @@ fn is_core(target: Target, name: &str) -> bool {
     let starts: &[&str] = match &*target.to_string() {
         _ if !target.is_gpu() => &UNDER_QEMU,
         model if model.starts_with("gfx") && !WHOLE_AMD_MODELS.contains(&model) => &AMD_DIFFERENCES,
-        _ => return true,
+        "sm_90a" => return true,
+        _ => return !SAMPLED_FOR_EXPERTS.iter().any(|start| test.starts_with(start)),
     };
     starts.iter().any(|start| test.starts_with(start))
 }
