@@ -130,9 +130,9 @@ class StagedEpilogue {
         for (u32 token = own_token; token < tokens; token += kPassTokens * split()) {
           Run<C, 4> run;
           get(token, run);
-          // An expert's tokens always share their bias.
+          // An expert's tokens always share their bias. Otherwise the masks of this rare path would fill AMD's scalar registers.
           if constexpr (C::kForm == Form::sorted) epilogue.finish(first_token + token, run);
-          else finish<C>(args, tile.expert, first_token + token, column, run);
+          else finish<C>(args, tile.expert, first_token + token, not_hoisted(column), run);
         }
       }
       sync_warp();
