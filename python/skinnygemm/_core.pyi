@@ -226,6 +226,8 @@ def linear(
     x_group_size: int | None = None,
     activation: str | Swiglu | None = None,
     residual: Any = None,
+    rms_norm: Any = None,
+    eps: float | None = None,
     batch_invariant: bool = False,
     quantize_x: str | Format | None = None,
     out: _Array | None = None,

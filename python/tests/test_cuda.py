@@ -38,6 +38,8 @@ def test_a_graph_survives_other_calls(m):
     values, x = integers(1000, 768, device="cuda"), integers(m, 768, device="cuda")
     weight = sg.Weight.from_codes(values.to(torch.int8), "int8-g48", torch.ones(1000, 16))
     garbage, graph = [weight.to("cpu").to("cuda")], torch.cuda.CUDAGraph()
+    # A graph that an earlier test has left must not be destroyed during the capture.
+    gc.collect()
     with torch.cuda.graph(graph):
         y = sg.linear(x, weight)
         garbage.clear()

@@ -95,7 +95,7 @@ def test_quantize_x_is_dynamic_quantize_and_then_linear(device, name):
 def test_bytes_get_the_8_bit_instructions_where_they_exist():
     def plan(dtype, name, target):
         weight = sg.quantize(torch.zeros(4096, 1024), name)
-        return sg.explain(sg.linear, torch.zeros(1, 1024).to(dtype), weight, target=target)
+        return sg.explain(sg.linear, torch.zeros(16, 1024).to(dtype), weight, target=target)
 
     for dtype, name, target in [(torch.int8, "int8", "sm_80"), (torch.int8, "int4", "sm_90a"), (FP8, "int4", "sm_120")]:
         assert plan(dtype, name, target).config["bytes"] == 1

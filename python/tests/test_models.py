@@ -38,7 +38,8 @@ def test_patching_changes_neither_logits_nor_tokens(original):
     assert not sg.torch.patch(model).skipped
     tokens = [it.generate(**prompt, min_new_tokens=64, max_new_tokens=64, do_sample=False) for it in (model, reference)]
     assert torch.equal(*tokens)
-    assert relative_error(model, reference, tokens[0]) <= 1e-4
+    # On some processors PyTorch's own f32 products are further than this from the exact logits.
+    assert relative_error(model, copy.deepcopy(reference).double(), tokens[0]) <= 1e-4
 
 
 @pytest.mark.parametrize("format", ["int4", "fp8"])

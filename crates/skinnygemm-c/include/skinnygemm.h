@@ -331,12 +331,16 @@ typedef struct sg_linear_args {
   // `g * sigmoid(A * g) * (u + B)` for `g = min(gate, L)` and `u = clamp(up, -L, L)`. By default A is 1, B is 0, and
   // there is no limit. With "interleaved", each row of the gate is followed by its partner.
   const char *activation;
-  // A format such as "int8-g128" that `x` is first quantized to. This loses accuracy.
+  // A format such as "int8-g128" that `x` is quantized to, after any norm. This loses accuracy.
   const char *quantize_x;
   // The columns of a group of `x_scale`, where their number leaves it open.
   int64_t x_group_size;
   // Unless 0, the bits of a row depend neither on the size of the batch nor on its place in it.
   int64_t batch_invariant;
+  // A gain of shape `[K]`. Each row of `x` first becomes `x * gain / sqrt(mean(x^2) + eps)`, rounded to its type.
+  const struct sg_tensor *rms_norm;
+  // Of that norm, such as 1e-6.
+  double eps;
 } sg_linear_args;
 
 // The operands of a reduction. It needs `x` and `out`.

@@ -40,12 +40,16 @@ pub struct sg_linear_args {
     /// `g * sigmoid(A * g) * (u + B)` for `g = min(gate, L)` and `u = clamp(up, -L, L)`. By default A is 1, B is 0, and
     /// there is no limit. With "interleaved", each row of the gate is followed by its partner.
     pub activation: *const c_char,
-    /// A format such as "int8-g128" that `x` is first quantized to. This loses accuracy.
+    /// A format such as "int8-g128" that `x` is quantized to, after any norm. This loses accuracy.
     pub quantize_x: *const c_char,
     /// The columns of a group of `x_scale`, where their number leaves it open.
     pub x_group_size: i64,
     /// Unless 0, the bits of a row depend neither on the size of the batch nor on its place in it.
     pub batch_invariant: i64,
+    /// A gain of shape `[K]`. Each row of `x` first becomes `x * gain / sqrt(mean(x^2) + eps)`, rounded to its type.
+    pub rms_norm: *const sg_tensor,
+    /// Of that norm, such as 1e-6.
+    pub eps: f64,
 }
 
 // SAFETY: it is its size, then pointers and numbers of 8 bytes.
@@ -68,6 +72,7 @@ pub unsafe extern "C" fn sg_linear(args: *const sg_linear_args, options: *const 
                 .with(scale("weight_scale", args.weight_scale)?, Linear::weight_scale)
                 .with(scale("out_scale", args.out_scale)?, Linear::out_scale)
                 .with(parsed("activation", args.activation)?, Linear::activation)
+                .with(optional_view("rms_norm", args.rms_norm)?, |call, gain| call.rms_norm(gain, args.eps as f32))
                 .with(parsed("quantize_x", args.quantize_x)?, Linear::quantize_x)
                 .with(Some(size("x_group_size", args.x_group_size)?).filter(|&size| size > 0), Linear::x_group_size)
                 .batch_invariant(args.batch_invariant != 0);

@@ -38,7 +38,7 @@ pub struct Problems {
     #[arg(long, value_delimiter = ',')]
     pub out_dtype: Vec<DType>,
     /// Sets of options, such as none,bias+scales: borrowed, bias, scales, row-scales, x-gN, fused, gated, interleaved,
-    /// invariant, and for a stack of experts topK-of-E
+    /// normed, invariant, and for a stack of experts topK-of-E
     #[arg(long, value_delimiter = ',')]
     pub options: Vec<Options>,
     /// cpu, cuda, cuda:N, hip or hip:N [default: the first GPU, or else the CPU]

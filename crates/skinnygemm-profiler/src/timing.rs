@@ -139,9 +139,15 @@ impl Rotation {
         Ok(start.elapsed().as_secs_f64() * 1e6)
     }
 
-    fn in_graph(&self, effort: Effort, work: Work<'_>) -> Result<f64> {
+    /// The copies in turn, without end.
+    pub(crate) fn copies(&self) -> impl Iterator<Item = &Operand> {
+        self.copies.iter().cycle()
+    }
+
+    /// The microseconds of each call in a graph of them.
+    pub(crate) fn in_graph(&self, effort: Effort, work: Work<'_>) -> Result<f64> {
         let calls = LEAST_CALLS.next_multiple_of(self.copies.len()).min(effort.most_calls);
-        let mut queue = || self.copies.iter().cycle().take(calls).try_for_each(|copy| work(copy, &self.stream));
+        let mut queue = || self.copies().take(calls).try_for_each(|copy| work(copy, &self.stream));
         Ok(median(timing::time_graph(&self.stream, effort.samples, &mut queue)?) / calls as f64 * 1e6)
     }
 

@@ -41,6 +41,10 @@ impl Argument {
         value.extract().map_err(|_| self.wrong_type(value, "an integer of at most 64 bits"))
     }
 
+    pub fn number(self, value: &Bound<'_, PyAny>) -> PyResult<f32> {
+        value.extract().map_err(|_| self.wrong_type(value, "a number"))
+    }
+
     pub fn size(self, value: &Bound<'_, PyAny>) -> PyResult<usize> {
         let size = self.integer(value)?;
         size.try_into().map_err(|_| {

@@ -1,7 +1,7 @@
 //! `linear`.
 
 use pyo3::prelude::*;
-use skinnygemm::{Linear, WeightRef};
+use skinnygemm::{ErrorKind, Linear, WeightRef};
 
 use crate::activation::activation_of;
 use crate::array::Array;
@@ -20,8 +20,10 @@ use crate::scale::ScaleArgument;
 ///
 /// A scale is a number or an array on the device. ``x_scale`` is one value, ``[..., 1]`` or ``[..., groups]``, and
 /// ``x_group_size`` settles the size of its groups where their number does not. ``weight_scale`` is one value, ``[N]``
-/// or ``[N, 1]``, for a borrowed weight. ``quantize_x``, a format such as "int8-g128", first quantizes x, which loses
-/// accuracy.
+/// or ``[N, 1]``, for a borrowed weight.
+///
+/// ``rms_norm``, a gain of shape ``[K]``, first replaces each row of x with ``x * gain / sqrt(mean(x**2) + eps)``,
+/// rounded to the type of x. ``eps`` is 1e-6 by default. ``quantize_x``, a format such as "int8-g128", then quantizes x, which loses accuracy.
 ///
 /// ``activation`` is "relu", "relu2", "gelu", "gelu_tanh" or "silu", or the gated "swiglu", "geglu", "geglu_tanh" or a
 /// ``Swiglu``. Those take the first N / 2 rows as the gate of the others, and give N / 2 outputs. ``residual`` broadcasts
@@ -35,7 +37,8 @@ use crate::scale::ScaleArgument;
 #[pyfunction]
 #[pyo3(signature = (
     x, weight, bias=None, *, out_dtype=None, out=None, x_scale=None, weight_scale=None, out_scale=None,
-    x_group_size=None, activation=None, residual=None, quantize_x=None, batch_invariant=false, strict=false, kernel=None,
+    x_group_size=None, activation=None, residual=None, rms_norm=None, eps=None, quantize_x=None,
+    batch_invariant=false, strict=false, kernel=None,
 ))]
 pub fn linear<'py>(
     x: &Bound<'py, PyAny>,
@@ -49,6 +52,8 @@ pub fn linear<'py>(
     x_group_size: Optional<'_, 'py>,
     activation: Optional<'_, 'py>,
     residual: Optional<'_, 'py>,
+    rms_norm: Optional<'_, 'py>,
+    eps: Optional<'_, 'py>,
     quantize_x: Optional<'_, 'py>,
     batch_invariant: bool,
     strict: bool,
@@ -58,6 +63,11 @@ pub fn linear<'py>(
     let operand = Operand::new(call.argument("weight"), weight)?;
     let bias = bias.map(|bias| Array::new(call.argument("bias"), bias)).transpose()?;
     let residual = residual.map(|residual| Array::new(call.argument("residual"), residual)).transpose()?;
+    let gain = rms_norm.map(|gain| Array::new(call.argument("rms_norm"), gain)).transpose()?;
+    let eps = eps.map(|eps| call.argument("eps").number(eps)).transpose()?;
+    if eps.is_some() && gain.is_none() {
+        return Err(call.argument("eps").error(x.py(), ErrorKind::InvalidArgument, "needs an rms_norm"));
+    }
     let activation = activation.map(|it| activation_of(call.argument("activation"), it)).transpose()?;
     let scale = |name, value: Optional<'_, 'py>| {
         value.map(|value| ScaleArgument::new(call.argument(name), value, call.x.device())).transpose()
@@ -81,9 +91,13 @@ pub fn linear<'py>(
         x_group_size = x_group_size,
         quantize_x = quantize_x,
     );
+    if let Some(gain) = &gain {
+        builder = builder.rms_norm(gain.view(), eps.unwrap_or(1e-6));
+    }
     let [a, b, c] = [x_scale, weight_scale, out_scale].map(|scale| scale.and_then(ScaleArgument::array));
-    let [a, b, c, d, e] = [bias.as_ref(), residual.as_ref(), a, b, c].map(|array| array.and_then(Array::tensor));
-    finish!(call, builder, &[operand.tensor(), a, b, c, d, e])
+    let [a, b, c, d, e, f] =
+        [bias.as_ref(), residual.as_ref(), gain.as_ref(), a, b, c].map(|array| array.and_then(Array::tensor));
+    finish!(call, builder, &[operand.tensor(), a, b, c, d, e, f])
 }
 
 /// ``linear`` with the rows of ``weights`` as one weight, and ``biases``, one for each or none, as one bias.

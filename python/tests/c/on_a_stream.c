@@ -26,7 +26,8 @@ int main(void) {
     printf("%d\n", sg_weight_to_device(on_cpu, gpu, &weight));
     sg_weight_free(on_cpu);
   }
-  sg_tensor x = {zeros, gpu, 1, SG_F16, (int64_t[]){1024}}, out = {results, gpu, 1, SG_F16, (int64_t[]){16}};
+  // No kernel quantizes an x of f32 itself, so the call needs scratch memory.
+  sg_tensor x = {zeros, gpu, 1, SG_F32, (int64_t[]){1024}}, out = {results, gpu, 1, SG_F16, (int64_t[]){16}};
   sg_tensor number = {&(float){2}, cpu, 0, SG_F32};
   sg_linear_args args = {sizeof args, .x = &x, .weight = weight, .out = &out, .out_scale = &number, .quantize_x = "int8"};
   sg_options options = {sizeof options, (void *)77, allocate, release, "pool"};

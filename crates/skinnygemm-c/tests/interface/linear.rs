@@ -114,6 +114,17 @@ fn x_is_quantized_and_grouped_as_asked() {
 }
 
 #[test]
+fn x_is_normalized_with_its_gain_and_eps() {
+    let (x, w) = (Array::dense(F32, &[1, 2], &[3.0, -3.0]), Array::dense(F32, &[1, 2], &[1.0; 2]));
+    let (gain, out) = (Array::dense(BF16, &[2], &[8.0, 4.0]), Array::dense(F32, &[1, 1], &[]));
+    let args = args!(sg_linear_args { x: x.at(), dense_weight: w.at(), rms_norm: gain.at(), eps: 7.0, out: out.at() });
+    ok(unsafe { sg_linear(&args, ptr::null()) });
+    assert_eq!(out.values(), [3.0]);
+    refused(unsafe { sg_linear(&sg_linear_args { eps: -1.0, ..args }, ptr::null()) }, "eps is -1");
+    refused(unsafe { sg_linear(&sg_linear_args { rms_norm: x.at(), ..args }, ptr::null()) }, "it must be [2]");
+}
+
+#[test]
 fn a_plan_is_made_for_an_absent_card_and_follows_a_table() {
     let (x, w) = (Array::dense(BF16, &[1, 4096], &[]), Array::dense(BF16, &[4096, 4096], &[]));
     let (out, narrow) = (Array::dense(BF16, &[1, 4096], &[]), Array::dense(E4M3FNUZ, &[1, 4096], &[]));

@@ -84,7 +84,7 @@ fn a_table_reads_the_same_however_it_was_saved() {
         assert_eq!(columns(&result, &["source"]), json!([["table"], ["rule"], ["rule"]]), "variant {i}");
         assert_eq!(
             result["rows"][0]["config"],
-            json!({ "strips": 2, "warps": 4, "depth": 2, "split": 2, "step": 128 })
+            json!({ "strips": 2, "warps": 4, "depth": 2, "split": 2, "step": 128, "resident": 0 })
         );
     }
 }
@@ -92,10 +92,14 @@ fn a_table_reads_the_same_however_it_was_saved() {
 #[test]
 fn the_tile_rows_of_version_1_select_the_same_configurations() {
     let tile = |[specialized, tokens, warps, strips, split, blocks_per_sm, rounds]: [u32; 7]| {
-        json!({
+        let mut config = json!({
             "specialized": specialized, "tokens": tokens, "warps": warps, "strips": strips, "split": split,
             "blocks_per_sm": blocks_per_sm, "rounds": rounds,
-        })
+        });
+        if specialized == 1 {
+            config["teams"] = json!(1);
+        }
+        config
     };
     let expected = [
         ("--target sm_90a --k 4096 --m 64", tile([1, 64, 8, 1, 1, 2, 1])),

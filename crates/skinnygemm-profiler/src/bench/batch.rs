@@ -6,11 +6,13 @@ use skinnygemm::{Activation, DType, Device, GroupedLinear, Linear, Plan, Precisi
 use super::routing::Routings;
 use crate::conformance::{Arrangement, Guarded};
 use crate::data;
+use crate::reference::norm::checked_norm;
 use crate::reference::{Operands, Projection, Reference, Values};
 use crate::timing::Operand;
 
 /// A power of two, so that x times it is exact.
 const SCALE: f32 = 0.5;
+const EPS: f32 = 1e-6;
 
 /// What candidates of one precision are checked against.
 struct Standard {
@@ -25,7 +27,8 @@ pub struct Batch {
     signature: Signature,
     x: Tensor,
     x_scale: Option<Tensor>,
-    /// With its scales applied.
+    gain: Option<Tensor>,
+    /// After its norm, and with its scales applied.
     x_values: Vec<f32>,
     /// The bias and the residual, with their values broadcast.
     addends: [Option<(Tensor, Vec<f32>)>; 2],
@@ -72,6 +75,11 @@ impl Batch {
             None if traits.row_scales => Some([leading(signature), vec![1]].concat()),
             None => (traits.scales || (traits.routes.is_some() && dtype.size() == 1)).then(Vec::new),
         };
+        let gains = traits.normed.then(|| data::normal_values(k, 1.0, dtype, 4));
+        let gain = gains.as_ref().map(|gains| data::tensor(gains, dtype, &[k], device)).transpose()?;
+        if let Some((gain, gains)) = gain.as_ref().zip(gains).filter(|_| !x_values.is_empty()) {
+            x_values = checked_norm((x.view(), &x_values), (gain.view(), &gains), EPS)?.1;
+        }
         x_values.iter_mut().filter(|_| scale_shape.is_some()).for_each(|value| *value *= SCALE);
         let x_scale = scale_shape.map(|shape| Tensor::from_slice(&vec![SCALE; shape.iter().product()], &shape, device));
 
@@ -91,6 +99,7 @@ impl Batch {
             signature: *signature,
             x,
             x_scale: x_scale.transpose()?,
+            gain,
             x_values,
             addends,
             routings: traits.routes.map(|routes| Routings::new(routes, m, device)).transpose()?,
@@ -141,6 +150,7 @@ impl Batch {
         let mut call = Linear::input(&self.x).weight(weight.weight()).batch_invariant(traits.invariant);
         call = bias.iter().fold(call, |call, (bias, _)| call.bias(bias));
         call = residual.iter().fold(call, |call, (residual, _)| call.residual(residual));
+        call = self.gain.iter().fold(call, |call, gain| call.rms_norm(gain, EPS));
         call = self.x_scale.iter().fold(call, Linear::x_scale);
         call = traits.x_group.into_iter().fold(call, Linear::x_group_size);
         call = self.out_scale().into_iter().fold(call, Linear::out_scale);

@@ -70,6 +70,15 @@ pub enum Multiplier {
     Groups(DType, usize),
 }
 
+/// The RMS norm of a case.
+#[derive(Clone, Copy, Debug)]
+#[allow(missing_docs, reason = "the fields describe the gain")]
+pub struct Norm {
+    pub dtype: DType,
+    pub arrangement: Arrangement,
+    pub eps: f32,
+}
+
 /// One call. Its `Debug` form holds all that is needed to repeat it.
 #[derive(Clone, Debug)]
 #[allow(missing_docs, reason = "the fields are the arguments of the call")]
@@ -90,6 +99,7 @@ pub struct Case {
     pub x_scale: Option<Multiplier>,
     pub weight_scale: Option<Multiplier>,
     pub out_scale: Option<Multiplier>,
+    pub rms_norm: Option<Norm>,
     pub quantize_x: Option<Format>,
     pub activation: Option<Activation>,
     pub residual: Option<Bias>,
@@ -121,6 +131,7 @@ impl Case {
             x_scale: None,
             weight_scale: None,
             out_scale: None,
+            rms_norm: None,
             quantize_x: None,
             activation: None,
             residual: None,

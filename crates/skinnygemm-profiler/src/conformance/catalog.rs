@@ -116,7 +116,11 @@ pub fn magnitudes() -> Vec<Case> {
         fill: Fill::Random { x, weight },
         ..Case::new([m, 24, 256], dtype, format)
     };
-    extremes.into_iter().flat_map(|extreme| [at(3, extreme), at(24, extreme)]).collect()
+    // The scales of x come out subnormal.
+    let quantized = [("mxfp4", "int8-g128"), ("mxfp4", "fp8-g128"), ("int4-sf32", "int8-g128")].map(|(format, x)| {
+        Case { quantize_x: Some(x.parse().expect("it is a format")), ..at(3, (BF16, format, 1e-39, 1e30)) }
+    });
+    extremes.into_iter().flat_map(|extreme| [at(3, extreme), at(24, extreme)]).chain(quantized).collect()
 }
 
 /// Each weight format against each activation type, exactly and with random values.

@@ -13,16 +13,19 @@ use crate::parallel;
 /// How the configurations of the warp-specialized kernel start.
 pub const SPECIALIZED: &str = "tile:specialized=1";
 
+/// How those end that fuse the prologue.
+pub const FUSED: &str = "prologue=1";
+
 /// Which ways of running a case are tried.
 #[derive(Clone, Debug)]
 pub enum Coverage {
     /// The rule's choice, and the best configuration of each other kernel. On a real card, each of the two kernels
-    /// that are called `tile` counts.
+    /// that are called `tile` counts. So does a kernel that fuses the prologue.
     Kernels,
     /// The best configuration of this kernel.
     Only(&'static str),
-    /// The best configuration that starts with this text, and others that are spread by the seed, up to this many.
-    Starting(&'static str, usize),
+    /// The best configuration that has this text, and others that are spread by the seed, up to this many.
+    Having(&'static str, usize),
     /// Every `n`th configuration of every kernel, starting from the seed.
     Configurations(usize),
     /// The rule's choice and others, spread by the seed, up to this many.
@@ -56,15 +59,13 @@ impl Coverage {
             Coverage::Kernels => {
                 let mut seen = HashSet::new();
                 all.retain(|it| {
-                    seen.insert((
-                        split(it).0.to_owned(),
-                        matches!(device, Device::Cuda(_)) && it.starts_with(SPECIALIZED),
-                    ))
+                    let is_specialized = matches!(device, Device::Cuda(_)) && it.starts_with(SPECIALIZED);
+                    seen.insert((split(it).0.to_owned(), is_specialized, it.ends_with(FUSED)))
                 });
                 all
             }
-            Coverage::Starting(start, most) => {
-                all.retain(|it| it.starts_with(start));
+            Coverage::Having(text, most) => {
+                all.retain(|it| it.contains(text));
                 spread(all, seed, most)
             }
             Coverage::Only(kernel) => vec![kernel.into()],

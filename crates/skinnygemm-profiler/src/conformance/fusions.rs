@@ -1,8 +1,8 @@
 //! The cases with an activation or a residual, and those that need many tokens.
 
 use fastrand::Rng;
-use skinnygemm::Activation;
 use skinnygemm::DType::{self, *};
+use skinnygemm::{Activation, Swiglu};
 
 use super::guarded::pick;
 use super::{Arrangement, Bias, Case, Fill, Fixed, Multiplier};
@@ -62,6 +62,49 @@ pub fn ragged() -> Vec<Case> {
         Case { activation: Some(Activation::SwiGlu), ..case(21, F16, "int4-g32-asym") },
         Case { activation: Some(Activation::GeGlu), ..case(9, BF16, "bf16") },
         Case { x_scale: Some(Multiplier::Groups(F32, 128)), k: 1456, ..case(45, E4M3FN, "fp8-b128-sf32") },
+    ]
+}
+
+/// Few tokens with operands that are all of the type of x, or scales in f32, for which the skinny kernel has an epilogue
+/// of its own.
+pub fn usual() -> Vec<Case> {
+    let case =
+        |m, dtype, format| Case { out_dtype: dtype, ..Case::new([m, 96, 1056], dtype, format).with_bias(dtype, &[96]) };
+    let with_residual = |case: Case| Case { residual: residual(&case, case.out_dtype, Arrangement::padded(8)), ..case };
+    let interleaved = Swiglu { alpha: 1.702, beta: 1.0, limit: Some(0.5), interleaved: true };
+    let (rows, one) = (Some(Multiplier::Rows(F32)), Some(Multiplier::Single(F32)));
+    vec![
+        with_residual(Case { n: 88, bias: None, ..case(1, BF16, "int4") }),
+        with_residual(Case { activation: Some(Activation::GeGlu), out_scale: one, ..case(5, F16, "nvfp4") }),
+        Case { activation: Some(interleaved.into()), x_scale: rows, ..case(16, BF16, "nvfp4") },
+        Case { activation: Some(Activation::Relu2), weight_scale: rows, x_scale: one, ..case(27, F16, "f16") },
+    ]
+}
+
+/// FP4 at each end of the scales that kernels may multiply into its codes, and just past those.
+pub fn folded() -> Vec<Case> {
+    let kinds = [
+        (BF16, "mxfp4", [1e-7, 4.0, 40.0]),
+        (F16, "mxfp4", [1e-5, 2e-3, 4.0]),
+        (BF16, "nvfp4", [0.02, 30.0, 3000.0]),
+        (F16, "nvfp4", [0.02, 30.0, 3000.0]),
+    ];
+    let of_kind = |(dtype, format, sizes): (DType, &'static str, [f32; 3])| {
+        let case =
+            move |m, weight| Case { fill: Fill::Random { x: 1.0, weight }, ..Case::new([m, 48, 400], dtype, format) };
+        [3, 20].into_iter().flat_map(move |m| sizes.map(|weight| case(m, weight)))
+    };
+    kinds.into_iter().flat_map(of_kind).collect()
+}
+
+/// For the warp-specialized kernel with teams that split K: each way to scale, and to finish their sums.
+pub fn in_teams() -> Vec<Case> {
+    let case = |m, dtype, format| Case { out_dtype: BF16, ..Case::new([m, 160, 3152], dtype, format) };
+    vec![
+        case(29, BF16, "int4").with_bias(F32, &[160]),
+        Case { activation: Some(Activation::SwiGlu), out_dtype: F32, ..case(60, F16, "nvfp4") },
+        Case { fill: Fill::Integers, x_scale: Some(Multiplier::Groups(F32, 128)), ..case(90, E4M3FN, "fp8-b128-sf32") },
+        case(20, BF16, "int8"),
     ]
 }
 

@@ -12,13 +12,14 @@ mod guarded;
 pub mod layers;
 pub mod matrix;
 mod operands;
+pub mod prologues;
 pub mod reductions;
 mod run;
 mod weights;
 
 pub use arrangement::Arrangement;
-pub use case::{Bias, Case, Fill, Fixed, Multiplier};
-pub use exam::{Coverage, Exam, SPECIALIZED, Status, Verdict, kernels};
+pub use case::{Bias, Case, Fill, Fixed, Multiplier, Norm};
+pub use exam::{Coverage, Exam, FUSED, SPECIALIZED, Status, Verdict, kernels};
 pub use guarded::Failure;
 pub(crate) use guarded::Guarded;
 pub use run::{examine, run};

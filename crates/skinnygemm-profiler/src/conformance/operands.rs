@@ -1,14 +1,15 @@
 //! Builds a case's operands: on the device for the kernels, and as plain values for the reference.
 
 use fastrand::Rng;
-use skinnygemm::{DType, Device, DynamicQuantize, Result, Scale, Weight, WeightRef};
+use skinnygemm::{DType, Device, DynamicQuantize, Result, Scale, Tensor, Weight, WeightRef};
 
 use super::arrangement::Arrangement;
-use super::case::{Bias, Case, Fill, Multiplier, small_integer, start_then_ones};
+use super::case::{Bias, Case, Fill, Multiplier, Norm, small_integer, start_then_ones};
 use super::guarded::{Placed, pick};
 use super::weights::{pack, random_codes};
 use crate::data::{self, normal};
 use crate::reference::Values;
+use crate::reference::norm::checked_norm;
 
 /// A multiplier as it is passed, and its values.
 pub(super) struct Scales {
@@ -58,8 +59,9 @@ impl TestWeight {
 
 pub(super) struct Built {
     pub x: Placed,
-    /// With their scales applied.
+    /// After the prologue, and with their scales applied.
     pub x_values: Vec<f32>,
+    pub gain: Option<Placed>,
     /// Of x, the weight and the result.
     pub scales: [Option<Scales>; 3],
     pub weight: TestWeight,
@@ -148,14 +150,20 @@ pub(super) fn build(case: &Case, device: Device) -> Result<Built> {
         scales(case.weight_scale, (&rows, 1))?,
         scales(case.out_scale, (&[], 1))?,
     ];
+    let (mut gain, mut normalized) = (None, None);
+    if let Some(Norm { dtype, arrangement, eps }) = case.rms_norm {
+        let (placed, gains) = Placed::of_floats(&[case.k], arrangement, dtype, device, |_| 1.0 + normal(rng))?;
+        let (tensor, values) = checked_norm((x.view(), &x_values), (placed.view(), &gains), eps)?;
+        (gain, normalized, x_values) = (Some(placed), Some(tensor), values);
+    }
     if let Some(scales) = &scales[0] {
         apply(&mut x_values, &scales.values, case.k, case.x_group().unwrap_or(case.k));
     }
     // The quantizer has tests of its own.
     if let Some(format) = case.quantize_x {
-        let (codes, scales) = DynamicQuantize::new(x.view(), format).run()?;
+        let (codes, scales) = DynamicQuantize::new(normalized.as_ref().map_or(x.view(), Tensor::view), format).run()?;
         x_values = data::values(&codes)?;
         apply(&mut x_values, &data::values(&scales)?, case.k, format.group_len(case.k));
     }
-    Ok(Built { x, x_values, scales, weight, weight_values, bias, residual })
+    Ok(Built { x, x_values, gain, scales, weight, weight_values, bias, residual })
 }

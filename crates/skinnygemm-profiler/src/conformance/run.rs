@@ -27,6 +27,8 @@ impl<'a> Runner<'a> {
         }
         call = bias.iter().fold(call, |call, (bias, _)| call.bias(bias.view()));
         call = residual.iter().fold(call, |call, (residual, _)| call.residual(residual.view()));
+        call =
+            self.built.gain.iter().zip(case.rms_norm).fold(call, |call, (gain, it)| call.rms_norm(gain.view(), it.eps));
         call = case.activation.into_iter().fold(call, Linear::activation);
         call = case.x_group().into_iter().fold(call, Linear::x_group_size);
         case.quantize_x.into_iter().fold(call, Linear::quantize_x)
@@ -73,7 +75,7 @@ impl<'a> Runner<'a> {
         let is_smooth = case.activation.is_some_and(|activation| activation != Activation::Relu);
         match case.fill {
             Fill::Random { .. } => reference.check(&outputs, case.out_dtype, precision),
-            _ if is_smooth => reference.check(&outputs, case.out_dtype, precision),
+            _ if is_smooth || case.rms_norm.is_some() => reference.check(&outputs, case.out_dtype, precision),
             // Short FP8 sums too: 128 products of our integers take 13 bits at most.
             _ => reference.check_exact(&outputs, case.out_dtype),
         }

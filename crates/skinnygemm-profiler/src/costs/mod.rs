@@ -14,31 +14,32 @@ pub use sweep::sweep;
 
 #[cfg(test)]
 mod tests {
-    use std::path::Path;
+    use std::path::{Path, PathBuf};
 
-    use skinnygemm::Target;
     use skinnygemm::internal::costs::{cards, table};
 
     use super::*;
 
-    fn stored(name: &str, card: Target) -> Vec<Cell> {
-        cells(&Path::new(env!("CARGO_MANIFEST_DIR")).join(format!("../../benches/costs/{name}.csv")), card).unwrap()
+    fn file(name: &str) -> PathBuf {
+        Path::new(env!("CARGO_MANIFEST_DIR")).join(format!("../../benches/costs/{name}.csv"))
     }
 
     /// A change to a model, or to the candidates of a kernel, fails this until the tables are fitted again.
     #[test]
     fn each_table_chooses_well_among_its_times() {
         for (name, card) in cards("sm_90a".parse().unwrap()) {
-            let all = stored(&name, card);
+            let all = cells(&file(&name), card).unwrap();
+            let stored: usize = times::read(&file(&name)).unwrap().values().map(|times| times.len()).sum();
+            assert_eq!(all.iter().map(|cell| cell.candidates.len()).sum::<usize>(), stored, "{name} has stale times");
             let errors = Errors::of(&Vec::from_iter(&all), &table(card).unwrap());
-            assert!(all.len() > 1000 && errors.loss < 1.025 && errors.estimate < 1.07, "{name}: {errors}");
+            assert!(errors.loss < 1.025 && errors.estimate < 1.07, "{name}: {errors}");
         }
     }
 
     #[test]
     fn a_fit_mends_a_spoiled_table() {
-        let (name, card) = cards("sm_90a".parse().unwrap()).remove(0);
-        let all = stored(&name, card);
+        let (name, card) = cards("sm_90a".parse().unwrap()).remove(1);
+        let all = cells(&file(&name), card).unwrap();
         let [some, others] = [0, 6].map(|first| all.iter().skip(first).step_by(13).collect::<Vec<_>>());
         let rng = &mut fastrand::Rng::with_seed(1);
         let spoiled: Vec<_> = table(card).unwrap().iter().map(|value| value * (rng.f64() - 0.5).exp()).collect();

@@ -48,6 +48,11 @@ const OTHERS: [Kind; 13] = [
     (F32, "f32", "none"),
 ];
 
+/// Every other shape gets one of these.
+const NORMED: [Kind; 4] =
+    [(BF16, "int4", "normed"), (BF16, "int4", "gated+normed"), (BF16, "bf16", "normed"), (BF16, "mxfp4", "normed")];
+const NORMED_BATCHES: [usize; 5] = [1, 2, 4, 8, 16];
+
 /// Layers take turns at these.
 const BATCHES: [[usize; 8]; 3] =
     [[1, 8, 16, 32, 64, 128, 256, 2048], [1, 4, 16, 24, 64, 96, 512, 1024], [1, 8, 12, 32, 48, 192, 384, 2048]];
@@ -118,6 +123,10 @@ pub(super) fn layers() -> Result<Vec<Vec<Signature>>> {
         let kinds = kinds.chain((first > 0).then_some(COMMON[0]));
         layers.extend(kinds.enumerate().map(|(j, kind)| calls(shape, kind, &BATCHES[(i / 3 + j) % 3])));
     }
+    for (i, shape) in SHAPES.into_iter().enumerate().step_by(2) {
+        layers.push(calls(shape, NORMED[i / 2 % NORMED.len()], &NORMED_BATCHES));
+    }
+    layers.extend(LAYER_SHAPES.map(|shape| calls(shape, NORMED[0], &NORMED_BATCHES)));
     layers.extend(LAYER_SHAPES.into_iter().flat_map(|shape| COMMON.map(|kind| calls(shape, kind, &HELD_OUT_BATCHES))));
     expert_layers().into_iter().chain(layers).collect()
 }

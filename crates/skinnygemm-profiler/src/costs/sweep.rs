@@ -10,9 +10,9 @@ use skinnygemm::internal::code::{self, Source};
 use skinnygemm::internal::costs;
 use skinnygemm::internal::planning::{Planner, Signature};
 use skinnygemm::source::{self, Placement};
-use skinnygemm::{Device, Result, Stream, Target, Weight};
+use skinnygemm::{DType, Device, Result, Stream, Target, Weight};
 
-use super::problems::layers;
+use super::problems::{layers, signature};
 use super::times::{self, Times};
 use crate::bench::Batch;
 use crate::timing::{Effort, Operand, Rotation};
@@ -20,8 +20,13 @@ use crate::{data, parallel};
 
 /// Each has a multiple of the best estimate. A kernel that comes within it has this many of its best candidates timed,
 /// and this many more from among its first `POOL`.
-const SHARES: [(f64, usize, usize); 2] = [(1.3, 7, 4), (2.2, 1, 0)];
-const POOL: usize = 48;
+const SHARES: [(f64, usize, usize); 2] = [(1.25, 4, 2), (1.8, 1, 0)];
+const POOL: usize = 32;
+/// The configurations of a kernel that have any of these count as a kernel of their own.
+const FAMILIES: [&str; 5] = ["specialized=1", "teams=1", "resident=1", "prologue=1", "bytes=1"];
+/// Up to this M, a call is also timed between calls on another layer, which has this N and K.
+const MOST_TOKENS_IN_CHAIN: usize = 64;
+const NEIGHBOUR: [usize; 2] = [5120, 2560];
 
 /// A candidate to time, with its estimate and its device code.
 struct Wanted {
@@ -38,7 +43,7 @@ fn wanted(call: &Signature, target: Target, known: &Times) -> Result<Vec<Wanted>
     all.sort_by(|a, b| a.0.total_cmp(&b.0));
     let mut by_kernel = BTreeMap::<_, Vec<_>>::new();
     for candidate @ (_, name) in &all {
-        by_kernel.entry((name.split(':').next(), name.contains("specialized=1"))).or_default().push(candidate);
+        by_kernel.entry((name.split(':').next(), FAMILIES.map(|it| name.contains(it)))).or_default().push(candidate);
     }
     let (rng, mut chosen) = (&mut Rng::with_seed(call.sizes.iter().sum::<usize>() as u64), Vec::new());
     for mut ranked in by_kernel.into_values() {
@@ -90,6 +95,12 @@ pub fn sweep(device: Device, file: &Path, mut report: impl FnMut(&Signature, usi
         scope.spawn(move || {
             due().try_for_each(|(calls, _)| sender.send(random_operand(&calls[0], device)).map_err(drop))
         });
+        let other = signature([1, NEIGHBOUR[0], NEIGHBOUR[1]], DType::BF16, "int4", "none")?;
+        let (others, mut other) =
+            (Rotation::new(&random_operand(&other, device)?, device)?, Batch::for_timing(&other, device)?);
+        let mut of_other = |weight: &Operand, stream: &Stream| other.run(weight, None, stream);
+        others.once(&mut of_other)?;
+        let alone = others.in_graph(Effort::FULL, &mut of_other)?;
         for ((calls, wanted), weight) in due().zip(weights) {
             let mut rotation = Rotation::new(&weight?, device)?;
             for (call, wanted) in calls.iter().zip(wanted) {
@@ -99,7 +110,16 @@ pub fn sweep(device: Device, file: &Path, mut report: impl FnMut(&Signature, usi
                     sources.iter().try_for_each(|source| compile(&source))?;
                     let mut run = |weight: &Operand, stream: &Stream| batch.run(weight, Some(kernel), stream);
                     rotation.once(&mut run)?;
-                    rows.push((call, &**kernel, rotation.time(effort, [&mut run])?[0].mean()));
+                    let mut us = rotation.time(effort, [&mut run])?[0].mean();
+                    if call.sizes[0] <= MOST_TOKENS_IN_CHAIN {
+                        let mut copies = others.copies();
+                        let mut both = |weight: &Operand, stream: &Stream| {
+                            run(weight, stream)
+                                .and_then(|()| of_other(copies.next().expect("they have no end"), stream))
+                        };
+                        us = (2.0 * us + rotation.in_graph(effort, &mut both)? - alone) / 3.0;
+                    }
+                    rows.push((call, &**kernel, us));
                 }
                 times::append(file, &rows)?;
             }

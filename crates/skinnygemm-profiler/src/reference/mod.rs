@@ -3,6 +3,7 @@
 //! It shares no code with the kernels, not even the rounding.
 
 mod experts;
+pub(crate) mod norm;
 
 use std::f64::consts::{PI, SQRT_2};
 use std::fmt;

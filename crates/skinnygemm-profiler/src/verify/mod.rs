@@ -10,7 +10,7 @@ pub use words::{Data, Layout, Op, Options};
 
 use crate::conformance::experts::{self, Choices, ExpertCase};
 use crate::conformance::reductions::{self, Axis, Kind};
-use crate::conformance::{self, Arrangement, Bias, Case, Exam, Fill, Multiplier, Verdict, conversions};
+use crate::conformance::{self, Arrangement, Bias, Case, Exam, Fill, Multiplier, Norm, Verdict, conversions};
 use crate::data::wide_type;
 use crate::memory::Need;
 
@@ -98,6 +98,7 @@ impl Problem {
             x_scale: traits.x_group.map(|size| Multiplier::Groups(DType::F32, size)).or(multiplier),
             weight_scale: multiplier.filter(|_| traits.borrowed),
             out_scale: rows.map(|_| Multiplier::Number),
+            rms_norm: traits.normed.then_some(Norm { dtype, arrangement: layout.1, eps: 1e-6 }),
             quantize_x: options.quantize_x,
             activation: options.activation(),
             batch_invariant: traits.invariant,

@@ -13,7 +13,7 @@ const BATCHES: [usize; 7] = [1, 2, 3, 8, 16, 17, 70];
 const ROWS: [usize; 4] = [16, 38, 96, 272];
 /// Each is long enough for a row to hold every code of a byte.
 const COLUMNS: [usize; 4] = [256, 389, 1024, 2064];
-const OPTIONS: [&str; 17] = [
+const OPTIONS: [&str; 18] = [
     "none",
     "borrowed",
     "bias+borrowed",
@@ -25,6 +25,7 @@ const OPTIONS: [&str; 17] = [
     "relu+bias",
     "gelu+fused+borrowed",
     "swiglu",
+    "normed",
     "geglu_tanh+bias+invariant",
     "quantize-x=int8-g128",
     "quantize-x=fp8+silu",
@@ -136,6 +137,7 @@ impl Sweep {
                 if sizes[1] % 2 == 1 {
                     (options.traits.gated, options.traits.interleaved) = (false, false);
                 }
+                options.traits.normed &= types[0].size() > 1;
                 options.quantize_x.take_if(|_| types[0].size() == 1);
                 options =
                     if sizes[1] % 2 == 1 && options.activation().is_some() { options.traits.into() } else { options };

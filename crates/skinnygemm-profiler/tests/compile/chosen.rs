@@ -7,10 +7,11 @@ use skinnygemm::internal::code::{self, Source};
 use skinnygemm::internal::planning::{Planner, Signature};
 use skinnygemm::{Activation, Convert, Device, DynamicQuantize, Linear, Plan, Reduce, Target, Tensor, View, Weight};
 use skinnygemm_profiler::bench::LAYER_SHAPES;
+use skinnygemm_profiler::data;
 
 /// Beside the benchmark's layers: small models, an output head, a router, and a K that leaves rows unaligned.
 const OTHER_SHAPES: [[usize; 2]; 6] = [[576, 576], [1536, 576], [18944, 3584], [128256, 4096], [32, 8192], [2304, 771]];
-pub const KINDS: [(DType, &str, bool); 21] = [
+pub const KINDS: [(DType, &str, bool); 22] = [
     (BF16, "int4", false),
     (F16, "int4-g32-asym", false),
     (BF16, "int4-g16-asym-sf32", false),
@@ -32,6 +33,7 @@ pub const KINDS: [(DType, &str, bool); 21] = [
     (F16, "bf16", false),
     (F32, "q4_k", false),
     (F16, "q6_k", false),
+    (BF16, "mxfp4", false),
 ];
 
 pub fn chosen(target: Target, (dtype, format, borrowed): (DType, &str, bool)) -> HashSet<Source> {
@@ -112,10 +114,11 @@ pub fn others(target: Target) -> skinnygemm::Result<HashSet<Source>> {
         let (x, weight, groups) = (tensor(other, &[16, 4096])?, tensor(other, &[4096, 4096])?, tensor(F32, &[16, 32])?);
         plans.push(Linear::input(&x).weight(&weight).x_scale(&groups).weight_scale(&scales).explain(target)?);
     }
+    // A weight of zeros would count as tiny, and go to the generic kernel.
+    let values = data::tensor(&vec![0.5; 8192 * 1024], BF16, &[8192, 1024], Device::Cpu)?;
     let matrix_calls = [("int4", 1), ("int4", 64), ("int4", 2048), ("bf16", 16), ("bf16", 512)];
     for (format, m) in matrix_calls.into_iter().chain([("f32", 512), ("int4-g20", 64)]) {
-        let (x, weight) =
-            (tensor(BF16, &[m, 1024])?, Weight::quantize(&tensor(BF16, &[8192, 1024])?, format.parse()?)?);
+        let (x, weight) = (tensor(BF16, &[m, 1024])?, Weight::quantize(&values, format.parse()?)?);
         let call = Linear::input(&x).weight(&weight);
         plans.extend([
             call.clone().activation(Activation::SwiGlu).explain(target)?,
@@ -132,6 +135,27 @@ pub fn others(target: Target) -> skinnygemm::Result<HashSet<Source>> {
         let (x, wide) = (tensor(dtype, &[8192, 4096])?, tensor(dtype, &[16, 1 << 20])?);
         plans.extend([Reduce::mean(&x).axes(&[0]).explain(target)?, Reduce::mean(&x).explain(target)?]);
         plans.push(Reduce::mean(&wide).axes(&[0]).explain(target)?);
+    }
+    // Each step of the prologue, fused wherever the target has room for it, and the norm alone.
+    for (format, quantize_x, m) in
+        [("int4", None, 1), ("bf16", None, 4), ("int8", Some("int8"), 1), ("fp8", Some("fp8-g128"), 2)]
+    {
+        let (x, gain) = (tensor(BF16, &[m, 1024])?, tensor(if m == 4 { F32 } else { BF16 }, &[1024])?);
+        let weight = Weight::quantize(&values, format.parse()?)?;
+        let call = quantize_x
+            .map(str::parse)
+            .transpose()?
+            .into_iter()
+            .fold(Linear::input(&x).weight(&weight), Linear::quantize_x);
+        plans.push(call.rms_norm(&gain, 1e-6).kernel("skinny:prologue=1").explain(target)?);
+    }
+    for (m, dtype, format, options) in
+        [(2, F16, "int4-g32-actorder", "none"), (64, BF16, "int4", "normed"), (64, F32, "f32", "normed")]
+    {
+        let signature =
+            Signature { traits: options.parse()?, ..Signature::new([m, 4096, 4096], [dtype; 2], format.parse()?) };
+        let kernel = (m <= 16).then_some("skinny:prologue=1");
+        plans.push(Planner { kernel, ..Planner::new(target.expect("it was given")) }.explain(&signature)?);
     }
     let tiny = Weight::quantize(View::new(&[1e-30f32; 256], &[16, 16])?, "nvfp4".parse()?)?;
     plans.push(Linear::input(&tensor(BF16, &[4, 16])?).weight(&tiny).explain(target)?);

@@ -141,7 +141,7 @@ fn main() {
     let mut is_core = pairwise::needed(&settings.collect::<Vec<_>>()).into_iter();
     let of_target = |(target, kernels): &(Target, Vec<Source>)| {
         let trials = trials(*target, kernels, &mut is_core);
-        Set::chosen(&arguments).select(trials, *target, |name| name.contains("::core_"))
+        Set::chosen(&arguments).select(trials, *target, |name, _| name.contains("::core_"))
     };
     libtest_mimic::run(&arguments, all.iter().flat_map(of_target).collect()).exit();
 }

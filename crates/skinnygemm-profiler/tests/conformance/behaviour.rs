@@ -199,17 +199,23 @@ fn the_plan_has_the_prologue(device: Device) -> Result<()> {
     let sorted =
         Weight::from_codes(View::new(&[1i8; 64], &[1, 64])?, "int4-g32".parse()?, View::new(&[1f32, 2.0], &[1, 2])?);
     let sorted = sorted.group_index(View::new(&index, &[64])?).build()?.to_device(device)?;
-    let (x, plain) = (random([3, 64], device)?, random_weight(16, 64, "int4-g32".parse()?, BF16)?.to_device(device)?);
+    let (x, plain) = (random([40, 64], device)?, random_weight(16, 64, "int4-g32".parse()?, BF16)?.to_device(device)?);
     let (call, gather) = (Linear::input(&x).weight(&sorted), "x, into the order of the weight's groups");
 
     let copies = call.clone().quantize_x("int8-g32".parse()?).kernel("generic").explain(None)?.copies;
     assert_eq!(copies, ["x, quantized to int8-g32", "x times its scales, to f32", gather]);
-    let (planner, signature) = (Planner::new(device.target()?), Signature::new([3, 1, 64], [BF16; 2], sorted.format()));
+    let few = Signature::new([3, 1, 64], [BF16; 2], sorted.format());
+    let (planner, signature) = (Planner::new(device.target()?), Signature { sizes: [40, 1, 64], ..few });
     assert_eq!(planner.explain(&signature)?.copies[0], gather);
 
-    // Strict mode allows the copy that the caller asks for, and no other.
-    let asked = Linear::input(&x).weight(&plain).quantize_x("int8".parse()?);
-    assert_eq!(asked.clone().strict(true).explain(None)?.copies, ["x, quantized to int8-channel"]);
+    // Strict mode allows the copies that the caller asks for, and no other. A fused prologue makes none.
+    let gain = random([1, 64], device)?;
+    let asked =
+        Linear::input(&x).weight(&plain).rms_norm(gain.strided(&[64], &[1], 0)?, 1e-6).quantize_x("int8".parse()?);
+    assert_eq!(asked.clone().strict(true).explain(None)?.copies, ["x, normalized", "x, quantized to int8-channel"]);
+    if device != Device::Cpu {
+        assert_eq!(Planner { strict: true, ..planner }.explain(&few)?.copies, [""; 0]);
+    }
     for refusal in [
         call.strict(true).allocator(&Unused).run().unwrap_err(),
         Planner { strict: true, ..planner }.explain(&signature).unwrap_err(),

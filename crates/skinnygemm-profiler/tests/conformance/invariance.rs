@@ -37,11 +37,17 @@ pub fn rows_keep_their_bits(device: Device, (dtype, format, [n, k]): (DType, &st
     };
     let (most, deviation) = (batches[batches.len() - 1], if dtype.size() == 1 { 30.0 } else { 1.0 });
     let values = normal_values(most * k, deviation, dtype, 1);
+    let quantize_x = (dtype, format) == (BF16, "fp8");
+    let quantize_x = quantize_x.then(|| "fp8-g128".parse()).transpose()?;
     let x = tensor(&values, dtype, &[most, k], device)?;
     let weight = random_weight(n, k, format.parse()?, dtype)?.to_device(device)?;
+    let gain = tensor(&normal_values(k, 1.0, BF16, 2), BF16, &[k], device)?;
     for activation in [None, Some(Activation::SwiGlu)] {
         let call = |x| {
             let call = Linear::input(x).weight(&weight).out_dtype(F32).batch_invariant(true);
+            // The gate also has the longest prologue that the type allows, which only few tokens fuse.
+            let call = if activation.is_some() && dtype.size() > 1 { call.rms_norm(&gain, 1e-5) } else { call };
+            let call = quantize_x.filter(|_| activation.is_some()).into_iter().fold(call, Linear::quantize_x);
             activation.into_iter().fold(call, Linear::activation)
         };
         let whole = call(x.view()).run()?.to_bytes()?;
@@ -51,7 +57,9 @@ pub fn rows_keep_their_bits(device: Device, (dtype, format, [n, k]): (DType, &st
             let (call, expected) = (call(rows(&x, first, m)?), &whole[first * row_bytes..][..m * row_bytes]);
             // Each kernel of a CPU has an order of its own.
             let most_kernels = if device == Device::Cpu { 1 } else { usize::MAX };
-            for kernel in conformance::kernels(&call.explain(None)?).into_iter().take(most_kernels) {
+            let plan = call.explain(None)?;
+            let fused = plan.candidates.iter().find(|it| it.ends_with(conformance::FUSED)).cloned();
+            for kernel in conformance::kernels(&plan).into_iter().take(most_kernels).chain(fused) {
                 assert!(
                     call.clone().kernel(&kernel).run()?.to_bytes()? == expected,
                     "{kernel}, M = {m}, {activation:?}"

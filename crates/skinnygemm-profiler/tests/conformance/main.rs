@@ -17,21 +17,35 @@ use skinnygemm::internal::code::resized;
 use skinnygemm::{DType, Device, Target};
 use skinnygemm_profiler::conformance::experts::ExpertCase;
 use skinnygemm_profiler::conformance::{
-    self, Arrangement, Case, Coverage, Exam, Failure, SPECIALIZED, catalog, conversions, fusions, layers, matrix,
-    reductions,
+    self, Arrangement, Case, Coverage, Exam, FUSED, Failure, SPECIALIZED, catalog, conversions, fusions, layers,
+    matrix, prologues, reductions,
 };
 
 /// The configurations of a kernel are dealt out to this many tests, which compile side by side.
 const CONFIGURATION_SHARES: usize = 7;
 
 const AMD_MODELS: [&str; 6] = ["gfx90a", "gfx942", "gfx950", "gfx1100", "gfx1151", "gfx1201"];
-/// In the core set, one model with waves of 64 lanes and one with waves of 32 run nearly every test.
+/// In the core set, one model with waves of 64 lanes and one with waves of 32 run every kind of test.
 const WHOLE_AMD_MODELS: [&str; 2] = ["gfx942", "gfx1100"];
 /// The others run these, which reach what sets them apart: their matrix instructions, and their flavour of FP8.
 const AMD_DIFFERENCES: [&str; 5] =
     ["instructions", "magnitudes", "casts_from_f32", "casts_from_e4m3", "casts_from_e5m2"];
-/// Experts share their dequantizers with plain calls, so in the core set only the model of sm_90a runs these.
-const SAMPLED_FOR_EXPERTS: [&str; 2] = ["expert_formats", "expert_random"];
+/// These come in long series that reach the same code in other combinations. Of each, the core set has one test in so
+/// many on the model of sm_90a, and on the others. The commit decides which.
+const SERIES: [(&str, [usize; 2]); 12] = [
+    ("configurations", [4, 4]),
+    ("pairs", [2, 5]),
+    ("known_faults", [2, 5]),
+    ("specialized", [3, 3]),
+    ("peer_shapes", [3, 9]),
+    ("narrow_shapes", [2, 6]),
+    ("random", [2, 4]),
+    ("casts", [2, 4]),
+    ("packing", [2, 2]),
+    ("expert_formats", [2, 16]),
+    ("expert_random", [2, 5]),
+    ("expert_configurations", [2, 3]),
+];
 /// The core set under qemu: each kernel with each format and type, and one test of each other operation.
 const UNDER_QEMU: [&str; 9] = [
     "known_faults",
@@ -135,6 +149,32 @@ fn trials(subject: Subject, full: bool) -> Vec<Trial> {
         let per_trial = if device == Device::Cpu { 100 } else { 10 };
         add("random_fusions", (0..subject.random_cases / 3).map(fusions::random).collect(), per_trial);
     }
+    if subject.is_main {
+        add("folded", fusions::folded(), 6);
+        add("norms", prologues::norms(), 4);
+        add(
+            "random_norms",
+            (0..subject.random_cases / 10).map(prologues::random).collect(),
+            if device == Device::Cpu { 100 } else { 5 },
+        );
+        if device != Device::Cpu {
+            trials.push(trial(
+                subject,
+                "usual",
+                fusions::usual(),
+                Coverage::Having("skinny", if thinning == 1 { 20 } else { 2 }),
+            ));
+            trials.extend(gang_trials(subject));
+        }
+        let fused = Coverage::Having(FUSED, if thinning == 1 { 12 } else { 2 });
+        for (i, case) in prologues::fused().into_iter().enumerate() {
+            let coverage = if device == Device::Cpu { Coverage::Kernels } else { fused.clone() };
+            trials.push(trial(subject, &format!("prologues_{i:02}"), vec![case], coverage));
+        }
+    }
+    if thinning == 1 {
+        trials.push(trial(subject, "norm_in_pieces", vec![prologues::in_pieces()], Coverage::Few(1)));
+    }
     // AMD's targets have no BLAS, and a block of theirs takes one work tile.
     if subject.is_main && device != Device::Cpu && !is_amd_model {
         trials.push(trial(subject, "many_tiles", fusions::many_tiles(), Coverage::Only("tile")));
@@ -186,6 +226,18 @@ fn trials(subject: Subject, full: bool) -> Vec<Trial> {
     trials
 }
 
+/// A model has a card with two multiprocessors for these, and a real card a wide layer.
+fn gang_trials(subject: Subject) -> impl Iterator<Item = Trial> {
+    let (device, n, count) = match subject.device {
+        Device::HostModel(target) => (Device::HostModel(resized(target, 2).unwrap()), 160, 2),
+        card => (card, 20_000, 12),
+    };
+    prologues::in_gangs(n).into_iter().enumerate().map(move |(i, case)| {
+        let run = move || Ok(conformance::run(&case, device, Coverage::Having("resident=1", count)).map(drop)?);
+        Trial::test(format!("{}::gangs_{i}", subject.device), run).with_ignored_flag(!subject.present)
+    })
+}
+
 /// Each block has several work tiles: on a model because its card is small, and on a real one because the layer is
 /// wide.
 fn specialized_trials(subject: Subject) -> Vec<Trial> {
@@ -196,11 +248,15 @@ fn specialized_trials(subject: Subject) -> Vec<Trial> {
     };
     let of_size = |(device, n): (Device, usize)| {
         fusions::specialized(n).into_iter().enumerate().map(move |(i, case)| {
-            let run = move || Ok(conformance::run(&case, device, Coverage::Starting(SPECIALIZED, count)).map(drop)?);
+            let run = move || Ok(conformance::run(&case, device, Coverage::Having(SPECIALIZED, count)).map(drop)?);
             Trial::test(format!("{}::specialized_{n}_{i:02}", subject.device), run)
         })
     };
-    devices.into_iter().zip(sizes).flat_map(of_size).collect()
+    let in_teams = fusions::in_teams().into_iter().zip(["teams=2", "teams=4", "teams=2", "teams=3"]).enumerate();
+    let in_teams = in_teams.map(|(i, (case, teams))| {
+        trial(subject, &format!("teams_{i}"), vec![case], Coverage::Having(teams, 2 * count))
+    });
+    devices.into_iter().zip(sizes).flat_map(of_size).chain(in_teams).collect()
 }
 
 fn expert_trials(Subject { device, present, random_cases, thinning, is_main, .. }: Subject) -> Vec<Trial> {
@@ -260,13 +316,15 @@ fn element_trials(Subject { device, present, random_cases, thinning, .. }: Subje
     trials
 }
 
-fn is_core(target: Target, name: &str) -> bool {
+fn is_core(target: Target, name: &str, turn: usize) -> bool {
     let test = name.rsplit("::").next().unwrap_or(name);
     let starts: &[&str] = match &*target.to_string() {
         _ if !target.is_gpu() => &UNDER_QEMU,
         model if model.starts_with("gfx") && !WHOLE_AMD_MODELS.contains(&model) => &AMD_DIFFERENCES,
-        "sm_90a" => return true,
-        _ => return !SAMPLED_FOR_EXPERTS.iter().any(|start| test.starts_with(start)),
+        model => {
+            let series = SERIES.iter().find(|series| test.starts_with(series.0));
+            return series.is_none_or(|(_, one_in)| turn.is_multiple_of(one_in[usize::from(model != "sm_90a")]));
+        }
     };
     starts.iter().any(|start| test.starts_with(start))
 }
@@ -282,7 +340,7 @@ fn main() {
             Device::Cpu if is_under_qemu => "cpu".parse().unwrap(),
             _ => return all,
         };
-        set.select(all, target, |name| is_core(target, name))
+        set.select(all, target, |name, turn| is_core(target, name, turn))
     };
     let subjects = subjects(full).into_iter().filter(|subject| !is_under_qemu || subject.device == Device::Cpu);
     libtest_mimic::run(&arguments, subjects.flat_map(all).collect()).exit();

@@ -32,8 +32,9 @@ impl Set {
         }
     }
 
-    /// Marks the trials of a target that are not in the set as ignored.
-    pub fn select(self, trials: Vec<Trial>, target: Target, is_core: impl Fn(&str) -> bool) -> Vec<Trial> {
+    /// Marks the trials of a target that are not in the set as ignored. `is_core` gets a trial's name, and its place plus
+    /// the rotation.
+    pub fn select(self, trials: Vec<Trial>, target: Target, is_core: impl Fn(&str, usize) -> bool) -> Vec<Trial> {
         let rotation = env::var("SKINNYGEMM_TEST_ROTATION")
             .map_or(0, |text| text.parse::<usize>().expect("SKINNYGEMM_TEST_ROTATION must be a number"));
         // The targets start at different tests.
@@ -44,7 +45,9 @@ impl Set {
             let runs = match self {
                 Set::Sample => is_sampled,
                 // For the GPUs, the sample has run before.
-                Set::Core => is_core(trial.name()) || (is_sampled && !target.is_gpu()),
+                Set::Core => {
+                    is_core(trial.name(), place + place_of_target + rotation) || (is_sampled && !target.is_gpu())
+                }
                 Set::All => true,
             };
             if runs { trial } else { trial.with_ignored_flag(true) }

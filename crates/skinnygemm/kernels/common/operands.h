@@ -1,6 +1,7 @@
 // The arguments of the linear kernels. These structs mirror `gpu::args`; strides are in bytes.
 #pragma once
 
+#include "common/norm.h"
 #include "common/routing.h"
 
 namespace sg {
@@ -40,6 +41,15 @@ struct ExpertArgs {
   Routing routing;
 };
 
+// What a kernel that fuses the prologue has beside the caller's x.
+struct PrologueArgs {
+  Norm norm;
+  // For an act-order weight: the column of x that each of its own meets, as u32.
+  const u8* columns;
+  // The columns of that x.
+  u32 k, padding;
+};
+
 // What every call reads comes first, to share cache lines. `m` is the rows of x. For a quantized weight, `weight.data` is the codes and
 // `weight.row_stride` the distance between strips.
 struct LinearArgs {
@@ -54,6 +64,7 @@ struct LinearArgs {
   Factor x_scale, weight_scale, out_scale;
   RowAxes x_axes, out_axes, bias_axes, x_scale_axes, residual_axes;
   Swiglu swiglu;
+  PrologueArgs prologue;
   ExpertArgs experts;
 };
 

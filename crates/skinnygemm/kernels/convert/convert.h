@@ -1,7 +1,7 @@
 // Casts and quantizers. A thread takes kUnroll items of kWidth elements, and has all their loads in flight at once.
 #pragma once
 
-#include "common/casts.h"
+#include "common/quantizer.h"
 #include "common/walk.h"
 
 namespace sg {
@@ -16,10 +16,6 @@ struct ConvertArgs {
   Walk<4> walk;
 };
 
-struct Grid {
-  float scale, zero;
-};
-
 template <class C>
 SG_DEVICE Grid load_grid(const ConvertArgs& args, const i64 (&at)[4], u32 element) {
   const auto place = [&](u32 i) {
@@ -29,48 +25,6 @@ SG_DEVICE Grid load_grid(const ConvertArgs& args, const i64 (&at)[4], u32 elemen
   if constexpr (C::kHasScales) grid.scale = load_as_float<C::kScale>(place(2));
   if constexpr (C::kHasZeros) grid.zero = load_as_float<C::kCode>(place(3));
   return grid;
-}
-
-// Divides by a scale whose reciprocal is known, with no branch. One correction makes the quotient the nearest f32
-// (Brisebarre, Muller and Raina, 2004) unless something overflows or underflows. With the scale from 2^-30 to 2^30,
-// that happens only to a quotient that is past the range of every code, or rounds to zero in all.
-struct Reciprocal {
-  float value;
-
-  static SG_DEVICE bool serves(float scale) { return 0x1p-30f <= scale && scale <= 0x1p30f; }
-
-  SG_DEVICE float operator()(float x, float scale) const {
-    const float bounded = least(greatest(x, -0x1p60f), 0x1p60f), estimate = bounded * value;
-    return fma(-fma(estimate, scale, -bounded), value, estimate);
-  }
-};
-
-struct Division {
-  SG_DEVICE float operator()(float x, float scale) const { return x / scale; }
-};
-
-template <class C, class Divide = Division>
-SG_DEVICE Word<size_of(C::kOut)> convert_one(Word<size_of(C::kIn)> bits, Grid grid, Divide divide = {}) {
-  if constexpr (!C::kQuantizes && !C::kDequantizes) return from_value<C::kOut, C::kSaturate>(to_value<C::kIn>(bits));
-  else {
-    float value = to_float<C::kIn>(bits);
-    if constexpr (C::kQuantizes) {
-      value = to_float<C::kQuotient>(from_float<C::kQuotient>(divide(value, grid.scale)));
-      if constexpr (is_float(C::kCode)) {
-        const u32 code = from_float<C::kCode, C::kSaturate>(C::kHasZeros ? value + grid.zero : value);
-        if constexpr (!C::kDequantizes) return code;
-        value = to_float<C::kCode>(code);
-      } else {
-        // Adding 1.5 * 2^23 rounds to the nearest integer, ties to even, and leaves it in the low bits.
-        constexpr float kRounder = 3 << 22, kLow = int(kLowest<C::kCode>), kHigh = int(kHighest<C::kCode>);
-        value = clamp(value == value ? value : 0.0f, kLow - grid.zero, kHigh - grid.zero) + kRounder;
-        if constexpr (C::kHasZeros) value += grid.zero;
-        if constexpr (!C::kDequantizes) return as_bits(value);
-        value -= kRounder;
-      }
-    }
-    if constexpr (C::kDequantizes) return from_float<C::kOut>((C::kHasZeros ? value - grid.zero : value) * grid.scale);
-  }
 }
 
 // Converts element by element what is rare: the end of a line, or an extreme scale.

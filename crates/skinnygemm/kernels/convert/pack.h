@@ -90,6 +90,7 @@ SG_DEVICE void pack_codes(const PackArgs& args) {
       words.word[word] |= code % (1 << P::kWordBits) << bit;
       high[0] |= (code >> 4 & 1) << (bit + word), high[1] |= (code >> 5 & 1) << (bit + word);
     }
+    if constexpr (C::kCode == Type::e2m1) words.word[word] = interlock_fp4(words.word[word]);
   }
   // The order of the words in memory is its own inverse.
   CodeTile<C> stored;

@@ -29,6 +29,13 @@ SG_DEVICE void activate(const LinearArgs& args, At at) {
   }
 }
 
+SG_DEVICE float scaled(float sum, float weight_scale, float x_scale) { return sum * weight_scale * x_scale; }
+
+// Multiplies a gate that has been activated by its partner.
+SG_DEVICE float gated(const Swiglu& swiglu, float gate, float up) {
+  return gate * (least(greatest(up, -swiglu.limit), swiglu.limit) + swiglu.beta);
+}
+
 template <Type kType, u32 kCount, u32 kTokens, class At>
 SG_DEVICE void add_values(const u8* (&from)[kTokens], i64 stride, int count, At at) {
   float values[kTokens * kCount];
@@ -182,7 +189,7 @@ class Epilogue {
     for (u32 part = 0; part < kParts<C>; part++) {
       SG_UNROLL
       for (u32 i = 0; i < kCount; i++) {
-        if constexpr (C::kScaled) run[part][i] = run[part][i] * weight_scales[part][i] * x_scale;
+        if constexpr (C::kScaled) run[part][i] = scaled(run[part][i], weight_scales[part][i], x_scale);
         if constexpr (kSharedBias) run[part][i] += bias[part][i];
       }
       if constexpr (!kSharedBias) add_bias(token, part, run[part]);
@@ -195,11 +202,10 @@ class Epilogue {
   SG_DEVICE void conclude(const u32 (&tokens)[kTokens], Run<C, kCount> (&runs)[kTokens]) const {
     const auto at = [&](u32 j) -> float& { return runs[j / kCount][0][j % kCount]; };
     if constexpr (C::kFused) {
-      const float limit = args.swiglu.limit, beta = args.swiglu.beta;
       activate<kTokens * kCount>(args, at);
       SG_UNROLL
       for (u32 j = 0; j < kTokens * kCount; j++)
-        if constexpr (C::kGated) at(j) *= least(greatest(runs[j / kCount][1][j % kCount], -limit), limit) + beta;
+        if constexpr (C::kGated) at(j) = gated(args.swiglu, at(j), runs[j / kCount][1][j % kCount]);
       // Of calls on experts, only their sum has a residual.
       if constexpr (C::kForm == Form::plain || C::kForm == Form::summed)
         add_matrix<kApart, kCount>(args.residual, args.residual_axes, tokens, first, count, at);
@@ -210,9 +216,13 @@ class Epilogue {
   }
 
   SG_DEVICE void finish(u32 token, Run<C, kCount>& run) const {
+    finish(token, C::kForm == Form::summed ? 1 : scale_of(token), run);
+  }
+
+  SG_DEVICE void finish(u32 token, float x_scale, Run<C, kCount>& run) const {
     static_assert(kApart == 1);
     // The terms of a sum over experts were scaled one by one.
-    if constexpr (C::kForm != Form::summed) scale(token, scale_of(token), run);
+    if constexpr (C::kForm != Form::summed) scale(token, x_scale, run);
     conclude({token}, reinterpret_cast<Run<C, kCount>(&)[1]>(run));
     store_results<C>(args, token, first, run[0]);
   }

@@ -2,8 +2,9 @@
 // in a fixed order, and finishes the sums.
 #pragma once
 
-#include "epilogue/epilogue.h"
+#include "epilogue/usual.h"
 #include "format/packed.h"
+#include "pipeline/resident_x.h"
 #include "pipeline/scheduler.h"
 
 namespace sg {
@@ -26,7 +27,9 @@ class SplitKEpilogue {
   using Sums = typename C::Smem::Sums;
   using Inbox = typename C::Smem::Inbox;
   static constexpr u32 kSplit = C::kMostSplit, kThreads = C::kWarps * kLanes;
-  static constexpr u32 kRunsPerToken = C::kStrips * kStripRows / kParts<C> / 4;
+  static constexpr u32 kRunsPerToken = C::kTileStrips * kStripRows / kParts<C> / 4;
+  // The most runs that a thread finishes.
+  static constexpr u32 kRounds = divide_up(C::kResultTokens * kRunsPerToken, kThreads * kSplit);
 
   const GemmArgs& args;
   const WorkTile<C> tile;
@@ -38,11 +41,43 @@ class SplitKEpilogue {
     return shared_memory() + args.staging_at + Inbox::at(run / kSplit, part, sender);
   }
 
-  SG_DEVICE void finish_run(u32 run, Run<C, 4>& totals) const {
-    const u32 token = run / kRunsPerToken, place = run % kRunsPerToken;
-    separate_parts<C>(totals);
-    const u32 row = C::kForm == Form::summed ? token : tile.row(token);
-    finish<C>(args.linear, tile.expert, row, tile.first_output() + place * 4, totals);
+  SG_DEVICE u32 row(u32 run) const {
+    return C::kForm == Form::summed ? run / kRunsPerToken : tile.row(run / kRunsPerToken);
+  }
+  SG_DEVICE u32 first_output(u32 run) const { return tile.first_output() + run % kRunsPerToken * 4; }
+
+  // Calls `wait()`, and then finishes the thread's runs, whose sums `total(run, sums)` gives.
+  template <class Wait, class Total>
+  SG_DEVICE void finish_runs(Wait wait, Total total) const {
+    constexpr bool kFoundScale = C::kQuantizes && C::kXGroup == 0;
+    const u32 own = fragment_thread() * kSplit + rank;
+    Run<C, 4> sums;
+    if constexpr (C::kUsual) {
+      // A run that does not exist reads no operand, as a residual may be the result.
+      const auto exists = [&](u32 run) { return run < runs() && first_output(run) < outputs<C>(args.linear); };
+      UsualEpilogue<C> epilogues[kRounds];
+      SG_UNROLL
+      for (u32 i = 0, run = own; i < kRounds; i++, run += kThreads * kSplit)
+        if (exists(run)) epilogues[i].load_operands(args.linear, tile.expert, row(run), first_output(run));
+      wait();
+      SG_UNROLL
+      for (u32 i = 0, run = own; i < kRounds; i++, run += kThreads * kSplit) {
+        if (!exists(run)) continue;
+        total(run, sums);
+        if constexpr (kFoundScale) epilogues[i].set_x_scale(ResidentX<C>::scale(args, row(run), 0));
+        epilogues[i].finish(args.linear, sums);
+      }
+    } else {
+      wait();
+      SG_NO_UNROLL
+      for (u32 run = own; run < runs(); run += kThreads * kSplit) {
+        total(run, sums);
+        separate_parts<C>(sums);
+        const Epilogue<C, 4, false> epilogue(args.linear, tile.expert, not_hoisted(first_output(run)));
+        if constexpr (kFoundScale) epilogue.finish(row(run), ResidentX<C>::scale(args, row(run), 0), sums);
+        else epilogue.finish(row(run), sums);
+      }
+    }
   }
 
  public:
@@ -53,6 +88,12 @@ class SplitKEpilogue {
       sync_warp();
       cluster_arrive();
     }
+  }
+
+  SG_DEVICE void prefetch_operands() const {
+    const u32 first = first_output(fragment_thread());
+    if (C::kUsual && fragment_thread() < kRunsPerToken && first < outputs<C>(args.linear))
+      UsualEpilogue<C>::prefetch_operands(args.linear, tile.expert, first);
   }
 
   SG_DEVICE void run(const Accumulators<C>& sums) const {
@@ -69,43 +110,46 @@ class SplitKEpilogue {
       }
     }
     reduce([&](u32 token, u32 place, u32 part, float(&total)[4]) {
-      add_runs<C::kWarps>(total, rings + Sums::at(token, 4 * run_at<C>(place, part)), args.warp_pitch);
+      constexpr u32 kGangRuns = C::kStrips * kStripRows / kParts<C> / 4;
+      const u32 first = rings + place / kGangRuns * C::kChains * args.warp_pitch;
+      add_runs<C::kChains>(total, first + Sums::at(token, 4 * run_at<C>(place % kGangRuns, part)), args.warp_pitch);
     });
   }
 
   // After a barrier, `add(token, place, part, total)` gives the block's sums for each run of a token.
   template <class Add>
   SG_DEVICE void reduce(Add add) const {
-    const u32 thread = fragment_thread();
-    if constexpr (kSplit > 1) cluster_wait();
-    sync_block();
-    if constexpr (kSplit > 1) {
-      const u32 own_runs = (runs() + kSplit - 1 - rank) / kSplit;
-      if (thread == kThreads - 1) mbarrier_arrive_expect_tx(mbarrier(), Inbox::offset(own_runs));
-    }
-
-    Run<C, 4> totals;
-    SG_NO_UNROLL
-    for (u32 run = thread; run < runs(); run += kThreads) {
+    const auto of_block = [&](u32 run, Run<C, 4>& sums) {
       SG_UNROLL
-      for (u32 part = 0; part < kParts<C>; part++) {
-        float(&total)[4] = totals[part];
-        add(run / kRunsPerToken, run % kRunsPerToken, part, total);
-        if constexpr (kSplit > 1)
-          st_async(run % kSplit, mbarrier(), inbox(run, part, rank),
-                   Vector{{as_bits(total[0]), as_bits(total[1]), as_bits(total[2]), as_bits(total[3])}});
-      }
-      if constexpr (kSplit == 1) finish_run(run, totals);
-    }
-    if constexpr (kSplit > 1) {
-      SG_NO_UNROLL
-      for (u32 run = thread * kSplit + rank; run < runs(); run += kThreads * kSplit) {
-        mbarrier_wait_cluster(mbarrier());
+      for (u32 part = 0; part < kParts<C>; part++) add(run / kRunsPerToken, run % kRunsPerToken, part, sums[part]);
+    };
+    if constexpr (kSplit == 1) {
+      finish_runs([] { sync_block(); }, of_block);
+    } else {
+      const auto exchange = [&] {
+        cluster_wait();
+        sync_block();
+        const u32 thread = fragment_thread(), own_runs = (runs() + kSplit - 1 - rank) / kSplit;
+        if (thread == kThreads - 1) mbarrier_arrive_expect_tx(mbarrier(), Inbox::offset(own_runs));
+        SG_NO_UNROLL
+        for (u32 run = thread; run < runs(); run += kThreads) {
+          Run<C, 4> sums;
+          of_block(run, sums);
+          SG_UNROLL
+          for (u32 part = 0; part < kParts<C>; part++) {
+            const float(&it)[4] = sums[part];
+            st_async(run % kSplit, mbarrier(), inbox(run, part, rank),
+                     Vector{{as_bits(it[0]), as_bits(it[1]), as_bits(it[2]), as_bits(it[3])}});
+          }
+        }
+        // A block must not end before its inbox is full.
+        if (thread < own_runs) mbarrier_wait_cluster(mbarrier());
+      };
+      finish_runs(exchange, [&](u32 run, Run<C, 4>& sums) {
         SG_UNROLL
         for (u32 part = 0; part < kParts<C>; part++)
-          add_runs<kSplit>(totals[part], inbox(run, part, 0), Inbox::offset(0, 0, 1));
-        finish_run(run, totals);
-      }
+          add_runs<kSplit>(sums[part], inbox(run, part, 0), Inbox::offset(0, 0, 1));
+      });
     }
   }
 };

@@ -1,5 +1,5 @@
 // Takes the accumulators of a work tile through shared memory to the epilogue. That turns them to lie along N, and lets
-// the blocks of a split-K cluster add theirs in a fixed order.
+// the teams of a block and the blocks of a split-K cluster add theirs in a fixed order.
 #pragma once
 
 #include "epilogue/epilogue.h"
@@ -19,13 +19,14 @@ SG_DEVICE void sync_consumers() {
 template <class C>
 class StagedEpilogue {
   using Sums = typename C::Smem::Sums;
-  static constexpr u32 kRunsPerToken = C::kTileStrips * kStripRows / kParts<C> / 4;
+  using Inbox = typename C::Smem::Inbox;
+  static constexpr u32 kRows = C::kTileStrips * kStripRows, kRunsPerToken = kRows / kParts<C> / 4;
   static constexpr u32 kPassTokens = C::kWarps * kLanes / kRunsPerToken, kChunk = C::kChunkTokens / kFragmentTokens;
 
   const GemmArgs& gemm;
   const LinearArgs& args;
   const WorkTile<C> tile;
-  const u32 base, place, column;
+  const u32 rank, base, place, column;
 
   SG_DEVICE u32 split() const { return TileScheduler<C>::split(gemm); }
 
@@ -41,23 +42,76 @@ class StagedEpilogue {
     }
   }
 
+  static SG_DEVICE void add(Vector& total, Vector more) {
+    SG_UNROLL
+    for (u32 i = 0; i < 4; i++) total.word[i] = as_bits(as_float(total.word[i]) + as_float(more.word[i]));
+  }
+
+  // The block's sums for a part of the thread's run, of a token of the chunk.
+  SG_DEVICE Vector own_sums(u32 token, u32 part) const {
+    const u32 at = base + Sums::at(token, 4 * run_at<C>(place, part));
+    Vector total = shared<Vector>(at);
+    SG_UNROLL
+    for (u32 team = 1; team < C::kTeams; team++) add(total, shared<Vector>(at + Sums::offset(0, team * kRows)));
+    return total;
+  }
+
+  // Each block of a cluster finishes one of every `split()` tokens. In its inbox, the places of those tokens hold what
+  // the blocks send for that one. `first` is the first of them.
+  SG_DEVICE u32 inbox(u32 first, u32 sender, u32 part) const {
+    return base + Inbox::at(first + sender, 4 * run_at<C>(place, part));
+  }
+
+  SG_DEVICE Vector cluster_sums(u32 token, u32 part) const {
+    Vector shares[C::kMostSplit];
+    SG_UNROLL
+    for (u32 sender = 0; sender < C::kMostSplit; sender++)
+      if (sender < split()) shares[sender] = shared<Vector>(inbox(token - rank, sender, part));
+    SG_UNROLL
+    for (u32 sender = 1; sender < C::kMostSplit; sender++)
+      if (sender < split()) add(shares[0], shares[sender]);
+    return shares[0];
+  }
+
   SG_DEVICE void get(u32 token, Run<C, 4>& run) const {
     SG_UNROLL
     for (u32 part = 0; part < kParts<C>; part++) {
-      const u32 at = base + Sums::at(token, 4 * run_at<C>(place, part));
-      Vector shares[C::kMostSplit];
+      const Vector sums = C::kMostSplit == 1 ? own_sums(token, part) : cluster_sums(token, part);
       SG_UNROLL
-      for (u32 rank = 0; rank < C::kMostSplit; rank++) {
-        if constexpr (C::kMostSplit == 1) shares[rank] = shared<Vector>(at);
-        else if (rank < split()) shares[rank] = ld_shared_cluster(rank, at);
-      }
-      SG_UNROLL
-      for (u32 j = 0; j < C::kMostSplit * 4; j++) {
-        if (j < 4) run[part][j] = as_float(shares[0].word[j]);
-        else if (j / 4 < split()) run[part][j % 4] += as_float(shares[j / 4].word[j % 4]);
-      }
+      for (u32 i = 0; i < 4; i++) run[part][i] = as_float(sums.word[i]);
     }
     separate_parts<C>(run);
+  }
+
+  // Sends the sums of each token to the block that finishes it, and waits for those of its own. The inboxes take the
+  // place of the stages, so every block must first be done with those.
+  SG_DEVICE void exchange(const Accumulators<C>& sums, u32 tokens) const {
+    const u32 mbarrier = base + Inbox::at() - sizeof(Vector), inverse = 0xffff / split() + 1;
+    if (thread_index() == 0) {
+      mbarrier_init(mbarrier, 1);
+      mbarrier_arrive_expect_tx(mbarrier, Inbox::offset(((tokens + split() - 1 - rank) * inverse >> 16) * split()));
+    }
+    sync_warp();
+    cluster_arrive();
+    SG_NO_UNROLL
+    for (u32 chunk = 0, first = 0; first < tokens; chunk++, first += C::kChunkTokens) {
+      if (chunk > 0) sync_consumers<C>();
+      put(sums, chunk);
+      if (chunk == 0) cluster_wait();
+      sync_consumers<C>();
+      SG_UNROLL
+      for (u32 pass = 0; pass < divide_up(C::kChunkTokens, kPassTokens); pass++) {
+        const u32 within = pass * kPassTokens + thread_index() / kRunsPerToken, token = first + within;
+        const u32 lowest = (token * inverse >> 16) * split();
+        SG_UNROLL
+        for (u32 part = 0; part < kParts<C>; part++)
+          if (within < C::kChunkTokens && token < tokens)
+            st_async(token - lowest, mbarrier, inbox(lowest, rank, part), own_sums(within, part));
+      }
+      sync_warp();
+      if (C::kChunkTokens == C::kTileTokens) break;
+    }
+    mbarrier_wait_cluster(mbarrier);
   }
 
   // Whether the thread's runs share their bias, and can each be stored at once in 16 bits.
@@ -101,45 +155,49 @@ class StagedEpilogue {
     }
   }
 
+  // Finishes the thread's share, from `own_token` on, of the `tokens` whose sums are in shared memory.
+  SG_DEVICE void store_all(const Epilogue<C, 4, true>& epilogue, u32 first_token, u32 own_token, u32 tokens) const {
+    if (is_plain()) return store_plainly(epilogue, first_token, own_token, tokens);
+    SG_NO_UNROLL
+    for (u32 token = own_token; token < tokens; token += kPassTokens * split()) {
+      Run<C, 4> run;
+      get(token, run);
+      // Only an expert's tokens are sure to share their bias. For others it is found anew each time, as the masks that
+      // AMD's compiler would work out ahead of the loop would fill its scalar registers.
+      if constexpr (C::kForm == Form::sorted) epilogue.finish(first_token + token, run);
+      else finish<C>(args, tile.expert, first_token + token, not_hoisted(column), run);
+    }
+  }
+
  public:
-  SG_DEVICE StagedEpilogue(const GemmArgs& gemm, WorkTile<C> tile)
+  SG_DEVICE StagedEpilogue(const GemmArgs& gemm, WorkTile<C> tile, u32 rank)
       : gemm(gemm),
         args(gemm.linear),
         tile(tile),
+        rank(rank),
         base(shared_memory() + gemm.staging_at),
         place(thread_index() % kRunsPerToken),
         column(tile.first_output() + place * 4) {}
 
   // `sync_consumers` must come first.
-  SG_DEVICE void run(const Accumulators<C>& sums, u32 rank) const {
-    const u32 end = tile.first_token + tile.tokens(args);
-    const u32 own_token = rank * kPassTokens + thread_index() / kRunsPerToken;
+  SG_DEVICE void run(const Accumulators<C>& sums) const {
+    const u32 end = kept(tile.first_token + tile.tokens(args));
+    const u32 own_token = rank + thread_index() / kRunsPerToken * split();
     const Epilogue<C, 4, true> epilogue(args, tile.expert, column);
-    SG_NO_UNROLL
-    for (u32 chunk = 0, first_token = tile.first_token; first_token < end; chunk++, first_token += C::kChunkTokens) {
-      if (chunk > 0) sync_consumers<C>();
-      put(sums, chunk);
-      if constexpr (C::kMostSplit == 1) sync_consumers<C>();
-      else cluster_arrive_release(), cluster_wait();
-
-      const u32 tokens = min(end - first_token, C::kChunkTokens);
-      if (is_plain()) {
-        store_plainly(epilogue, first_token, own_token, tokens);
-      } else {
-        SG_NO_UNROLL
-        for (u32 token = own_token; token < tokens; token += kPassTokens * split()) {
-          Run<C, 4> run;
-          get(token, run);
-          // An expert's tokens always share their bias. Otherwise the masks of this rare path would fill AMD's scalar registers.
-          if constexpr (C::kForm == Form::sorted) epilogue.finish(first_token + token, run);
-          else finish<C>(args, tile.expert, first_token + token, not_hoisted(column), run);
-        }
+    if constexpr (C::kMostSplit > 1) {
+      exchange(sums, tile.tokens(args));
+      store_all(epilogue, tile.first_token, own_token, tile.tokens(args));
+    } else {
+      SG_NO_UNROLL
+      for (u32 chunk = 0, first_token = tile.first_token; first_token < end; chunk++, first_token += C::kChunkTokens) {
+        if (chunk > 0) sync_consumers<C>();
+        put(sums, chunk);
+        sync_consumers<C>();
+        store_all(epilogue, first_token, own_token, min(end - first_token, C::kChunkTokens));
+        sync_warp();
+        if (C::kChunkTokens == C::kTileTokens) break;
       }
-      sync_warp();
-      if (C::kChunkTokens == C::kTileTokens) break;
     }
-    // No block ends while another still reads its sums.
-    if constexpr (C::kMostSplit > 1) cluster_arrive(), cluster_wait();
   }
 };
 

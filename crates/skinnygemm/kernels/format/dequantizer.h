@@ -29,11 +29,25 @@ SG_DEVICE u32 widen_pair(u32 word, u32 which) {
   else return to_halves<kHalf>(to_float<kByte>(word >> 8 * which), to_float<kByte>(word >> (8 * which + 16)));
 }
 
+// With Scaling::folded, an operand is its weight divided by this, which keeps its multiplier below the largest float.
+template <class C>
+constexpr u32 kFoldedShrink = C::kScaling == Scaling::folded && C::kScale != Type::e8m0 ? 128 : 1;
+
+// For Scaling::folded: a pair that multiplies the bare bits of the codes of a lane's two rows into their operands.
+template <class C>
+SG_DEVICE u32 folded_multipliers(RowPair<C::kScale> scales) {
+  constexpr float kFactor = (C::kHalf == Type::f16 ? 0x1p14f : 0x1p126f) / kFoldedShrink<C>;
+  if constexpr (C::kScale == Type::e8m0 && C::kHalf == Type::bf16)
+    return (select_bytes(scales.bits, 0, 0x4140) + 0x007e007e) << 7;
+  else return to_halves<C::kHalf>(scales[0] * kFactor, scales[1] * kFactor);
+}
+
 // Makes the operands of a lane's two rows within one span. A span is a run of columns that is sure to lie in one group.
 template <class C>
 class Dequantizer {
   using P = Packed<C>;
-  static constexpr bool kF16 = C::kHalf == Type::f16, kFloats = has_float_codes<C>();
+  static constexpr bool kF16 = C::kHalf == Type::f16, kFloats = has_float_codes<C>(),
+                        kFolds = C::kScaling == Scaling::folded;
   static constexpr u32 kBoth = 0x00010001, kAll = 0x01010101, kSign = 0x8000;
   static constexpr u32 kMantissa = kF16 ? 10 : 7, kExponentOne = 1 << kMantissa, kBias = kF16 ? 15 : 127;
   // An integer operand is smaller than its code by this power of two. 2^24 / 2^15 and 2^133 / 2^127 are the least that
@@ -50,8 +64,8 @@ class Dequantizer {
   static constexpr u32 kShrinkBits = (kBias + kPower) * kExponentOne;
 
   typename P::Group group;
-  // -zero / kShrink, twice, for the lane's two rows.
-  u32 offsets[2];
+  // For the lane's two rows, each twice: -zero / kShrink, and with Scaling::folded the multiplier of their bits.
+  u32 offsets[2], multipliers[2];
 
   // A byte under a zero high byte reads, in both types, as that many units of the smallest subnormal. One multiply-add
   // by a large power of two then gives (code - zero) / kShrink with no rounding: the difference has at most 8 bits.
@@ -65,31 +79,28 @@ class Dequantizer {
   }
 
   // A code's exponent and mantissa go to the low end of the 16-bit type's, and a power of two mends the bias.
-  SG_DEVICE u32 float_pair(u32 word, u32 bit) const {
+  SG_DEVICE u32 float_pair(u32 word, u32 bit, u32 upper) const {
     using S = Small<C::kCode>;
     // The top exponent of E5M2FNUZ is one that f16 keeps for infinity.
     if constexpr (kF16 && C::kCode == Type::e5m2fnuz) return widen_pair<C::kCode, C::kHalf>(word, bit / 8);
     const u32 place = kMantissa - S::kMantissa, moved = place >= bit ? word << (place - bit) : word >> (bit - place);
     u32 bits = (moved & ((S::kSign - 1) << place) * kBoth) | (word << (16 - C::kBits - bit) & kSign * kBoth);
-    // Two copies of a nibble do not overlap in bf16, so one multiplication makes both shifts.
-    if constexpr (C::kBits == 4 && !kF16 && kIsa == Isa::nvidia) {
-      const u32 codes = word >> bit / 8 * 8 & (15 << bit % 8) * kBoth;
-      bits = codes * ((1 << place | kSign >> 3) >> bit % 8) & (kSign | 7 << place) * kBoth;
-    }
-    return fma_pairs<C::kHalf>(bits, (2 * kBias - S::kBias) * kExponentOne * kBoth, 0);
+    // Times 9, the exponent and the mantissa are also where f16 has them.
+    if constexpr (C::kBits == 4) bits = kF16 ? fp4_pair(word, bit / 4) * 9 & 0x8e00 * kBoth : fp4_pair(word, bit / 4);
+    return fma_pairs<C::kHalf>(bits, kFolds ? multipliers[upper] : (2 * kBias - S::kBias) * kExponentOne * kBoth, 0);
   }
 
   SG_DEVICE u32 scale_twice(u32 upper) const {
     if constexpr (C::kScale != C::kHalf) return to_halves<C::kHalf>(scale(upper), scale(upper));
     else {
       const u32 both = kFloats ? group.scales.bits : fma_pairs<C::kHalf>(group.scales.bits, kShrinkBits * kBoth, 0);
-      return select_bytes(both, 0, upper ? 0x3232 : 0x1010);
+      return half_twice(both, upper);
     }
   }
 
  public:
   static constexpr Type kByteType = kAsFp8 ? kE4M3 : C::kCode;
-  static constexpr bool kHasScale = true, kHasOffset = C::kHasOffsets;
+  static constexpr bool kHasScale = !kFolds, kHasOffset = C::kHasOffsets;
   // Whether `bytes` leaves the zero point in.
   static constexpr bool kHasZero = kByteType == Type::u8;
 
@@ -107,6 +118,9 @@ class Dequantizer {
     }
   }
 
+  // Of the `folded_multipliers`.
+  SG_DEVICE explicit Dequantizer(u32 both) : multipliers{half_twice(both, false), half_twice(both, true)} {}
+
   SG_DEVICE float scale(u32 upper) const { return group.scale(upper) * kShrink; }
   SG_DEVICE float offset(u32 upper) const { return group.offset(upper); }
   SG_DEVICE int zero(u32 upper) const { return group.zero(upper); }
@@ -117,7 +131,7 @@ class Dequantizer {
     SG_UNROLL
     for (u32 i = 0; i < 4; i++) {
       const u32 pair = index * 4 + i, word = pair / P::kPairsPerWord, bit = pair % P::kPairsPerWord * P::kWordBits;
-      if constexpr (kFloats) a.word[i] = float_pair(tile.words.word[word], bit);
+      if constexpr (kFloats) a.word[i] = float_pair(tile.words.word[word], bit, i % 2);
       else a.word[i] = integer_pair(tile, word, bit, i % 2);
     }
     return a;

@@ -9,6 +9,8 @@
 //
 // With 8 bits, words 1 and 2 have changed places in memory. An operand of bytes then needs half a vector of two lanes.
 //
+// In a word of FP4 codes the bits then change places, as `fp4_pair` says.
+//
 // For each bit past the fourth, a code tile also has a high word for each lane: its bit 4i + w belongs to code i of
 // word w.
 //
@@ -102,6 +104,22 @@ struct Packed {
   }
 };
 
+// The places of an FP4 code's sign, exponent and mantissa in a pair of bf16 that are 2^-126 times the codes' values.
+constexpr u32 kFp4Bits = 0x81c081c0, kFp4Mantissas = 0x00400040;
+
+// Such a pair, of the four that a word has. Their bits are interlocked so that this takes the fewest instructions.
+SG_DEVICE u32 fp4_pair(u32 word, u32 pair) {
+  if (pair == 3) return (word << 4 & (kFp4Bits ^ kFp4Mantissas)) | (word >> 4 & kFp4Mantissas);
+  return (pair == 0 ? word : pair == 1 ? word << 6 : word >> 6 | word << 26) & kFp4Bits;
+}
+
+// Makes the word that `fp4_pair` reads, of one whose codes are nibbles.
+SG_DEVICE u32 interlock_fp4(u32 nibbles) {
+  const auto pair = [&](u32 i) { return (nibbles >> 4 * i & 0x00080008) << 12 | (nibbles >> 4 * i & 0x00070007) << 6; };
+  const u32 last = (pair(3) & ~kFp4Mantissas) >> 4 | (pair(3) & kFp4Mantissas) << 4;
+  return pair(0) | pair(1) >> 6 | pair(2) << 6 | pair(2) >> 26 | last;
+}
+
 // A lane's share of a code tile.
 template <class F>
 struct CodeTile {
@@ -115,6 +133,10 @@ struct CodeTile {
 
   // The codes of a word that start at `bit` above each of the set bits of `ones`, moved down to those.
   SG_DEVICE u32 codes(u32 word, u32 bit, u32 ones) const {
+    if constexpr (F::kCode == Type::e2m1) {
+      const u32 bits = fp4_pair(words.word[word], bit % 16 / 4) >> bit / 16 * 16;
+      return (bits >> 12 & 8 * ones) | (bits >> 6 & 7 * ones);
+    }
     u32 codes = words.word[word] >> bit & ((1 << Packed<F>::kWordBits) - 1) * ones;
     SG_UNROLL
     for (int i = 0; i < int(Packed<F>::kHighBits); i++) codes |= (high[i] >> (bit + word) & ones) << (4 + i);

@@ -14,7 +14,7 @@ enum class Element { dense, integer, floating };
 enum class Form { plain, pairs, summed, sorted };
 enum class Pipeline { skinny, multistage, warp_specialized };
 enum class Raster { grid, bands, rows };
-enum class Scaling { last, spans, rounded };
+enum class Scaling { last, spans, rounded, folded };
 
 // A matrix instruction multiplies a strip of the weight, its A operand, by a fragment of tokens, its B operand.
 constexpr u32 kStripRows = 16, kFragmentTokens = 8;
@@ -78,8 +78,8 @@ struct GemmArgs {
   // The steps of K, the blocks of a cluster that split them, and the work tiles along N and along M.
   u32 steps, split, row_tiles, token_tiles;
   // The places in shared memory that depend on the sizes: from a skinny warp's part to the next, that of the
-  // results, and that of the terms of a sum over experts.
-  u32 warp_pitch, staging_at, terms_at, padding;
+  // results, that of the terms of a sum over experts, and that of a fused prologue.
+  u32 warp_pitch, staging_at, terms_at, resident_at;
   LinearArgs linear;
 };
 

@@ -42,12 +42,12 @@ SG_DEVICE void multistage(const GemmArgs& gemm) {
     if (has_previous) sync_block();
     SG_NO_UNROLL
     for (u32 stage = 0; is_live && stage < C::kStages; stage++) fetch(stage);
-    if (has_previous) StagedEpilogue<C>(gemm, previous).run(totals, scheduler.rank);
+    if (has_previous) StagedEpilogue<C>(gemm, previous, scheduler.rank).run(totals);
     if (!is_live) return;
 
     const XScales<C> x_scales(args, tile, warp, lane);
     PipelineState<C::kStages> used;
-    scheduler.sum_chains(totals, [&](StepCursor<1> at, Accumulators<C>& sums) {
+    scheduler.sum_chains(totals, 0, [&](StepCursor<1> at, Accumulators<C>& sums) {
       SG_NO_UNROLL
       for (; at.is_live(); at.advance(), used.advance(), x_used.advance()) {
         cp_async_wait<C::kStages - 1>();
@@ -56,6 +56,7 @@ SG_DEVICE void multistage(const GemmArgs& gemm) {
                          [&] { sync_warp(), fetch(used.stage); });
       }
     });
+    undo_folded_shrink<C>(totals);
     // Every stage has the scale of a row that has only one.
     if constexpr (C::kScaling == Scaling::last)
       for_each_accumulator<C>([&](u32 s, u32 t, u32 i) {
@@ -63,7 +64,7 @@ SG_DEVICE void multistage(const GemmArgs& gemm) {
       });
     if constexpr (!C::kPersistent) {
       sync_block();
-      return StagedEpilogue<C>(gemm, tile).run(totals, scheduler.rank);
+      return StagedEpilogue<C>(gemm, tile, scheduler.rank).run(totals);
     }
     previous = tile;
   }

@@ -39,7 +39,7 @@ SG_DEVICE void skinny_sum(const GemmArgs& gemm) {
 
   WeightLoader<C> weights(args, base + C::Smem::Slots::at(), first_strip, 0, lane);
   XLoader<C, 1> x(args, base, 0, lane);
-  XReader<C> reader(args, base, most_pairs<C>(args.experts.routing), lane);
+  XReader<C> reader(gemm, base, most_pairs<C>(args.experts.routing), lane);
   u32 expert = 0;
   const auto fetch_weights = [&](u32 stage, const ItemCursor<C>& cursor) {
     if (cursor.starts_item()) {
@@ -79,12 +79,12 @@ SG_DEVICE void skinny_sum(const GemmArgs& gemm) {
     reader.load_scales(used.at.step, operands);
     cp_async_wait<C::kStages - 1>();
     sync_warp();
-    reader.read(ring.stage, operands);
+    reader.read(C::Smem::X::offset(ring.stage), operands);
     multiply<C>(weights, ring.stage, operands, sums);
     sync_warp();
     if (next.is_live()) fetch_x(ring.stage, next), fetch_weights(ring.stage, next);
     cp_async_commit();
-    if (used.ends_item()) epilogue.put(tile_of(used), chain, lane, sums);
+    if (used.ends_item()) undo_folded_shrink<C>(sums), epilogue.put(tile_of(used), chain, lane, sums);
   }
   epilogue.run();
 }

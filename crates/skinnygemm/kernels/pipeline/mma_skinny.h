@@ -4,6 +4,7 @@
 // them.
 #pragma once
 
+#include "pipeline/resident_x.h"
 #include "pipeline/weight_loader.h"
 #include "pipeline/x_loader.h"
 
@@ -24,14 +25,15 @@ class XReader {
   // Bytes keep their order where those of the weight do.
   static constexpr bool kAsStored = size_of(C::kX) == 2 || (C::kBytes && C::kElement == Element::dense);
 
-  const LinearArgs& args;
+  const GemmArgs& gemm;
+  const LinearArgs& args = gemm.linear;
   const u32 lane;
   XRow<C> rows[kFragments<C>][2];
   u32 read_at[kFragments<C>][2];
 
  public:
   // The ring has room for `tokens`. Any others repeat the last one; their results are never stored.
-  SG_DEVICE XReader(const LinearArgs& args, u32 base, u32 tokens, u32 lane) : args(args), lane(lane) {
+  SG_DEVICE XReader(const GemmArgs& gemm, u32 base, u32 tokens, u32 lane) : gemm(gemm), lane(lane) {
     SG_UNROLL
     for (u32 t = 0; t < kFragments<C>; t++) {
       const u32 token = min(t * kFragmentTokens + (kAsStored ? lane % 8 : lane / 4), tokens - 1);
@@ -44,7 +46,7 @@ class XReader {
   // Comes before the first `load_scales` for a work tile.
   SG_DEVICE void aim_at(WorkTile<C> tile) {
     SG_UNROLL
-    for (u32 i = 0; C::kXGroup > 0 && i < 2 * kFragments<C>; i++)
+    for (u32 i = 0; C::kXGroup > 0 && !C::kQuantizes && i < 2 * kFragments<C>; i++)
       rows[i / 2][i % 2] = XRow<C>::of(args, tile.x_row(args, i / 2 * kFragmentTokens + lane % 4 * 2 + i % 2));
   }
 
@@ -54,23 +56,28 @@ class XReader {
       SG_UNROLL
       for (u32 span = 0; span < kSpans<C>; span++) {
         SG_UNROLL
-        for (u32 i = 0; i < 2 * kFragments<C>; i++)
-          x.scales[i / 2][span][i % 2] = rows[i / 2][i % 2].scale(args, step * C::kStep + span * C::kSpan);
+        for (u32 i = 0; i < 2 * kFragments<C>; i++) {
+          const u32 column = step * C::kStep + span * C::kSpan, token = i / 2 * kFragmentTokens + lane % 4 * 2 + i % 2;
+          float& scale = x.scales[i / 2][span][i % 2];
+          if constexpr (C::kQuantizes) scale = ResidentX<C>::scale(gemm, token % C::kResidentTokens, column);
+          else scale = rows[i / 2][i % 2].scale(args, column);
+        }
       }
     }
   }
 
-  SG_DEVICE void read(u32 stage, XOperands<C>& x) const {
+  // `offset` is that of the step in `Smem::X`.
+  SG_DEVICE void read(u32 offset, XOperands<C>& x) const {
     SG_UNROLL
     for (u32 t = 0; t < kFragments<C>; t++) {
       SG_UNROLL
       for (u32 i = 0; i < C::kStep * size_of(C::kX) / (kAsStored ? 64 : 16); i++) {
         if constexpr (kAsStored) {
-          const Vector operands = ldmatrix(read_at[t][i % 2] + X::offset(stage, 0, i / 2));
+          const Vector operands = ldmatrix(read_at[t][i % 2] + offset + X::offset(0, 0, i / 2));
           SG_UNROLL
           for (u32 j = 0; j < 4; j++) x.words[t][4 * i + j] = operands.word[j];
         } else {
-          const u32 bytes = read_bytes((read_at[t][0] ^ i * sizeof(Vector)) + X::offset(stage), lane);
+          const u32 bytes = read_bytes((read_at[t][0] ^ i * sizeof(Vector)) + offset, lane);
           if constexpr (C::kBytes) x.words[t][i] = bytes;
           else {
             x.words[t][2 * i] = widen_pair<C::kX, C::kHalf>(bytes, 0);

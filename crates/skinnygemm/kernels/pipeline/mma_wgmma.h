@@ -44,7 +44,7 @@ SG_DEVICE void wait_for(Sum (&sums)[kStrips][kCount][4]) {
 template <class C>
 class StepConsumer {
   using Barriers = StageBarriers<C>;
-  static constexpr u32 kHalf = kSpans<C> * kSpanSlices<C> / 2, kNoStage = C::kStages;
+  static constexpr u32 kHalf = kSpans<C> * kSpanSlices<C> / 2, kNoStage = C::kTeams * C::kStages;
 
   const u32 lane;
   PipelineState<C::kStages> used;
@@ -56,7 +56,7 @@ class StepConsumer {
   }
 
  public:
-  SG_DEVICE explicit StepConsumer(u32 lane) : lane(lane) {}
+  SG_DEVICE StepConsumer(u32 team, u32 lane) : lane(lane), used{team * C::kStages} {}
 
   SG_DEVICE void run(const StagedWeights<C>& weights, const XScales<C>&, StepCursor<1> at, Accumulators<C>& sums) {
     SG_NO_UNROLL
@@ -78,6 +78,7 @@ class StepConsumer {
     }
     wait_for(sums);
     release_previous();
+    undo_folded_shrink<C>(sums);
     if constexpr (C::kScaling == Scaling::last)
       for_each_accumulator<C>([&](u32 s, u32 t, u32 i) { sums[s][t][i] *= weights.row_scale(s, i / 2); });
   }
@@ -172,7 +173,7 @@ class SpanConsumer {
   }
 
  public:
-  SG_DEVICE explicit SpanConsumer(u32 lane) : lane(lane) {}
+  SG_DEVICE SpanConsumer(u32 team, u32 lane) : lane(lane), used{team * C::kStages} {}
 
   SG_DEVICE void run(const StagedWeights<C>& weights, const XScales<C>& x_scales, StepCursor<1> at,
                      Accumulators<C>& sums) {

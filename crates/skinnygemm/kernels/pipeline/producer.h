@@ -1,5 +1,5 @@
 // The producer of the warp-specialized kernel: one warp has TMA fill a ring of stages, each with a step of x and of the
-// weight. It runs ahead into the next work tile.
+// weight. It runs ahead into the next work tile. Each team of consumers has a producer and a ring of its own.
 #pragma once
 
 #include "arch/hopper.h"
@@ -42,6 +42,7 @@ class Producer {
 
   const TmaArgs& args;
   TileScheduler<C> scheduler;
+  const u32 team;
   // The stages that have their weights, and still lack x.
   u32 early = 0;
 
@@ -98,7 +99,7 @@ class Producer {
   }
 
  public:
-  SG_DEVICE explicit Producer(const TmaArgs& args) : args(args), scheduler(args.gemm) {}
+  SG_DEVICE Producer(const TmaArgs& args, u32 team) : args(args), scheduler(args.gemm), team(team) {}
 
   // Comes before the block's first barrier. The first steps of a `Weight` are read while the previous kernel still
   // runs. All else may be that kernel's output.
@@ -107,26 +108,25 @@ class Producer {
       if constexpr (C::kElement == Element::dense) prefetch_tensor_map(args.codes);
       else for_each_plane([](const TensorMap& map, Plane) { prefetch_tensor_map(map); });
       prefetch_tensor_map(args.x);
-      mbarrier_init<C::kStages, Barriers::kPitch>(Barriers::full(0), 1);
+      mbarrier_init<C::kStages, Barriers::kPitch>(Barriers::full(team * C::kStages), 1);
     }
     sync_warp();
     if constexpr (C::kEarlyStages == 0) return;
     const WorkTile<C> tile = scheduler.tile();
     SG_NO_UNROLL
-    for (auto at = scheduler.all_steps(); int(early) < int(C::kEarlyStages) && at.is_live(); at.advance(), early++)
-      if (elect_one()) load_weights(early, tile, at.step);
+    for (auto at = scheduler.all_steps(team); int(early) < int(C::kEarlyStages) && at.is_live(); at.advance(), early++)
+      if (elect_one()) load_weights(team * C::kStages + early, tile, at.step);
     sync_warp();
   }
 
   SG_DEVICE void run() {
     grid_dependency_wait();
-    launch_dependents();
-    PipelineState<C::kStages> next;
+    PipelineState<C::kStages> next = {team * C::kStages};
     SG_NO_UNROLL
     for (; scheduler.is_live(); scheduler.advance()) {
       const WorkTile<C> tile = scheduler.tile();
       SG_NO_UNROLL
-      for (auto at = scheduler.all_steps(); at.is_live(); at.advance(), next.advance()) {
+      for (auto at = scheduler.all_steps(team); at.is_live(); at.advance(), next.advance()) {
         mbarrier_wait(Barriers::empty(next.stage), next.phase ^ 1);
         if (elect_one()) {
           if (early == 0) load_weights(next.stage, tile, at.step);
@@ -135,6 +135,8 @@ class Producer {
         early -= early > 0;
       }
     }
+    // The next kernel starts no sooner, or its weights would queue ahead of this one's.
+    launch_dependents();
     sync_warp();
   }
 };

@@ -106,30 +106,33 @@ class TileScheduler {
     return {first, first, C::kChains * split(args), args.steps};
   }
 
-  SG_DEVICE StepCursor<C::kChains> all_steps() const { return chain<C::kChains>(0); }
+  // The steps of a team of warps. It takes its chains in turn.
+  SG_DEVICE auto all_steps(u32 team = 0) const { return chain<C::kChains / C::kTeams>(team); }
 
   // Has `run(steps, accumulators)` multiply each chain, and adds up their results in turn. The warps of the skinny
   // kernel take a chain each, so this keeps that kernel's order of summation.
   template <class Totals, class Run>
-  SG_DEVICE void sum_chains(Totals& totals, Run run) const {
+  SG_DEVICE void sum_chains(Totals& totals, u32 team, Run run) const {
+    constexpr u32 kInTurn = C::kChains / C::kTeams;
     SG_NO_UNROLL
-    for (u32 which = 0; which < C::kChains; which++) {
+    for (u32 which = 0; which < kInTurn; which++) {
       Totals sums = {};
-      if (C::kChains == 1 || chain(which).is_live()) run(chain(which), sums);
+      if (kInTurn == 1 || chain(which).is_live()) run(chain(team + which), sums);
       for_each_accumulator<C>([&](u32 s, u32 t, u32 i) {
-        totals[s][t][i] = C::kChains == 1 || which == 0 ? sums[s][t][i] : totals[s][t][i] + sums[s][t][i];
+        totals[s][t][i] = kInTurn == 1 || which == 0 ? sums[s][t][i] : totals[s][t][i] + sums[s][t][i];
       });
     }
   }
 };
 
-// A stage of a ring in shared memory, and the parity of the number of times that the ring has wrapped.
+// A stage of a ring in shared memory, and the parity of the number of times that the ring has wrapped. A ring
+// starts at the stage `first`.
 template <u32 kStages>
 struct PipelineState {
-  u32 stage = 0, phase = 0;
+  u32 first = 0, stage = first, phase = 0;
 
   SG_DEVICE void advance() {
-    if (++stage == kStages) stage = 0, phase ^= 1;
+    if (++stage == first + kStages) stage = first, phase ^= 1;
   }
 };
 

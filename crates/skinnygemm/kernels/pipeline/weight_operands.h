@@ -56,6 +56,8 @@ class PackedStrip {
   CodeTile<C> shares[kRegroups ? 2 : 1][kTiles];
   u32 slot, strip, lane, step;
   typename P::Group of_row;
+  // The four lanes that have the same rows each make the `folded_multipliers` of every fourth span.
+  u32 multipliers[divide_up(kSpans<C>, 4)];
 
   // Reads the share of lane `owner`, whose first vector is at `first`.
   SG_DEVICE void read_share(CodeTile<C> (&tiles)[kTiles], u32 first, u32 owner) const {
@@ -84,6 +86,18 @@ class PackedStrip {
     bits = shared<Bits>(slot + Plane::at(strip, entry) + lane / 4 * sizeof bits);
   }
 
+  SG_DEVICE typename P::Group group_of(u32 span) const {
+    constexpr u32 kGroup = max(C::kGroup, 1), kSuper = kGroup * max(C::kPerSuper, 1);
+    typename P::Group group = {};
+    read_entry<typename S::Scales, kGroup>(group.scales.bits, span);
+    if constexpr (C::kHasZeros) read_entry<typename S::Zeros, kGroup>(group.zeros, span);
+    if constexpr (C::kHasOffsets) read_entry<typename S::Offsets, kGroup>(group.offsets.bits, span);
+    if constexpr (C::kPerSuper > 0) read_entry<typename S::SuperScales, kSuper>(group.super_scales.bits, span);
+    if constexpr (C::kPerSuper > 0 && C::kHasOffsets)
+      read_entry<typename S::SuperOffsets, kSuper>(group.super_offsets.bits, span);
+    return group;
+  }
+
   SG_DEVICE u32 bytes(u32 share, const Dequantizer<C>& span, u32 i, u32 upper) const {
     return span.bytes(shares[share][i / kPerTile], i % kPerTile, upper);
   }
@@ -106,19 +120,17 @@ class PackedStrip {
     } else {
       read_share(shares[0], mine, lane);
     }
+    if constexpr (C::kScaling == Scaling::folded) {
+      SG_UNROLL
+      for (u32 first = 0; first < kSpans<C>; first += 4)
+        multipliers[first / 4] = folded_multipliers<C>(group_of(first + lane % min(kSpans<C>, 4)).scales);
+    }
   }
 
   SG_DEVICE Span span(u32 index) const {
-    if constexpr (kTma && C::kGroup == 0) return Span(of_row);
-    constexpr u32 kGroup = max(C::kGroup, 1), kSuper = kGroup * max(C::kPerSuper, 1);
-    typename P::Group group = {};
-    read_entry<typename S::Scales, kGroup>(group.scales.bits, index);
-    if constexpr (C::kHasZeros) read_entry<typename S::Zeros, kGroup>(group.zeros, index);
-    if constexpr (C::kHasOffsets) read_entry<typename S::Offsets, kGroup>(group.offsets.bits, index);
-    if constexpr (C::kPerSuper > 0) read_entry<typename S::SuperScales, kSuper>(group.super_scales.bits, index);
-    if constexpr (C::kPerSuper > 0 && C::kHasOffsets)
-      read_entry<typename S::SuperOffsets, kSuper>(group.super_offsets.bits, index);
-    return Span(group);
+    if constexpr (C::kScaling == Scaling::folded)
+      return Span(shuffle(multipliers[index / 4], lane / 4 * 4 + index % 4));
+    else return Span(kTma && C::kGroup == 0 ? of_row : group_of(index));
   }
 
   SG_DEVICE Vector operand(const Span& span, u32 slice) const {
@@ -158,6 +170,13 @@ SG_DEVICE void read_operands(const Strip<C> (&strips)[C::kStrips], u32 first,
     if (slice % kSpanSlices<C> == 0) spans[s] = strips[s].span(slice / kSpanSlices<C>);
     a[s][j / C::kStrips] = strips[s].operand(spans[s], slice);
   }
+}
+
+// Follows the last products of a chain.
+template <class C>
+SG_DEVICE void undo_folded_shrink(Accumulators<C>& sums) {
+  if constexpr (kFoldedShrink<C> > 1)
+    for_each_accumulator<C>([&](u32 s, u32 t, u32 i) { sums[s][t][i] *= kFoldedShrink<C>; });
 }
 
 // Scales the sum of a span, and adds it to its total. `addend` is the weight's offset, and `x_sum` the sum of x that it

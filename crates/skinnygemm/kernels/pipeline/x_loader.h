@@ -62,8 +62,11 @@ class XLoader {
   SG_DEVICE void aim_at(const LinearArgs& args, WorkTile<C> tile) {
     tokens_left = kept(tile.tokens(args) - token);
     SG_UNROLL
-    for (u32 pass = 0; pass < kPasses; pass++)
-      rows[pass] = kept(token_row<C>(args.x, args.x_axes, tile.x_row(args, pass * kPassTokens + token)) + column * column_stride);
+    for (u32 pass = 0; pass < kPasses; pass++) {
+      const u32 row = tile.x_row(args, pass * kPassTokens + token);
+      const u8* start = C::kXHasStride ? args.x.data + row * args.x.row_stride : token_row<C>(args.x, args.x_axes, row);
+      rows[pass] = kept(start + column * column_stride);
+    }
   }
 
   SG_DEVICE void fetch(u32 stage, u32 step) const {

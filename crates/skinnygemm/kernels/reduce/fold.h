@@ -1,7 +1,7 @@
 // How a reduction combines values, and what it makes of the result.
 #pragma once
 
-#include "common/casts.h"
+#include "common/quantizer.h"
 
 namespace sg {
 
@@ -11,9 +11,6 @@ enum : u32 { kNothing, kMean, kScale, kPartial };
 
 // No sum of up to 2^40 values overflows once they are multiplied by this.
 constexpr float kShrink = 0x1p-41f;
-
-template <class Float>
-SG_DEVICE bool is_finite(Float value) { return value - value == 0; }
 
 template <class C>
 struct Folder {
@@ -62,17 +59,8 @@ struct Folder {
     constexpr double kUnit = kShrunk ? kShrink : 1;
     if constexpr (C::kFinish == kPartial && C::kMayOverflow) return double(total) * (mean_factor / kUnit);
     else if constexpr (C::kFinish == kPartial) return total;
-    else if constexpr (C::kFinish == kScale) {
-      constexpr float kLargest = C::kOut == Type::f16      ? 65504
-                                 : C::kOut == Type::bf16   ? 0x1.fep127f
-                                 : C::kOut == Type::e4m3fn ? 448
-                                 : C::kOut == Type::e8m0   ? 0x1p127f
-                                                           : 0x1.fffffep127f;
-      const float quotient = total / largest_code;
-      const float scale = quotient == 0 ? 1 : quotient > kLargest && is_finite(quotient) ? kLargest : quotient;
-      const u32 nearest = from_float<C::kOut, !kSaturate>(C::kOut == Type::e8m0 ? greatest(scale, 0x1p-127f) : scale);
-      return Word<size_of(C::kOut)>(nearest + (to_float<C::kOut>(nearest) < scale));
-    } else if constexpr (is_float(C::kOut)) {
+    else if constexpr (C::kFinish == kScale) return Word<size_of(C::kOut)>(scale_for<C::kOut>(total, largest_code));
+    else if constexpr (is_float(C::kOut)) {
       if constexpr (C::kFinish == kMean) return from_value<C::kOut, kSaturate>(double(total) / (mean_factor * kUnit));
       else return from_value<C::kOut, kSaturate>(total);
     } else {

@@ -3,7 +3,8 @@
 use super::options::{Options, during, option_setters, runners};
 use crate::dtype::DType;
 use crate::error::{Result, ensure};
-use crate::ops::{Activation, Batch, Call, Operands, Scale, WeightRef};
+use crate::ops::norm::RmsNorm;
+use crate::ops::{Activation, Batch, Call, FusedCall, Matrix, Operands, Scale, WeightRef};
 use crate::plan::{self, Plan, PrologueLaunches};
 use crate::target::Target;
 use crate::tensor::{View, ViewMut};
@@ -89,7 +90,14 @@ impl<'a> Linear<'a> {
         self
     }
 
-    /// First quantizes x to int8 or FP8, as [`DynamicQuantize`](crate::DynamicQuantize) does. This loses accuracy.
+    /// First replaces each row of x with `x · gain / sqrt(mean(x²) + eps)`, in f32 and rounded once to the type of x.
+    /// `gain` is `[K]`.
+    pub fn rms_norm(mut self, gain: impl Into<View<'a>>, eps: f32) -> Self {
+        self.operands.rms_norm = Some(RmsNorm { gain: gain.into(), eps });
+        self
+    }
+
+    /// Quantizes x, after any norm, to int8 or FP8, as [`DynamicQuantize`](crate::DynamicQuantize) does. This loses accuracy.
     pub fn quantize_x(mut self, format: Format) -> Self {
         self.operands.quantize_x = Some(format);
         self
@@ -130,13 +138,20 @@ impl<'a> Linear<'a> {
         "linear"
     }
 
+    /// No kernel fuses the prologue of a mere part of the call, whose scale may depend on the other parts.
+    fn check_piece(&self, piece: &Operands<'a>, out: Option<&View<'_>>) -> Result<Call<'a>> {
+        let call = piece.check(out)?;
+        let is_whole = piece.x.shape == self.operands.x.shape;
+        Ok(if is_whole { call } else { Call { prologue: call.prologue.with_plain_x(None), ..call } })
+    }
+
     /// A call that goes in pieces has the plan of its first.
     fn plan(&self, out: Option<&View<'_>>, target: Option<Target>) -> Result<Plan> {
         let mut call = self.operands.check(out)?;
         if !call.prologue.is_empty() {
             let most_rows = plan::most_staged_rows(&self.operands, &call)?;
             self.operands.for_each_piece(out, most_rows, &mut |piece, out| {
-                piece.check(out).map(|first| call = first).map(|()| false)
+                self.check_piece(piece, out).map(|first| call = first).map(|()| false)
             })?;
         }
         self.options.explain(&call.problem(), call.device, target)
@@ -155,21 +170,40 @@ impl<'a> Linear<'a> {
         let (device, most_rows) = (whole.device, plan::most_staged_rows(&self.operands, &whole)?);
         self.options.with_queue(device, |queue| {
             let mut prologue = PrologueLaunches::new(&self.options, queue, &self.operands.x);
-            let mut run = |piece: &Operands<'_>, mut call: Call<'_>| {
-                // The plan comes first, so that a call that is refused launches nothing.
-                let loaded @ Some(_) = self.options.load(call.problem(), device)? else { return Ok(()) };
-                // SAFETY: the views vouch for the addresses, and the staged ones live until the kernel is queued.
-                unsafe {
-                    let _staged = prologue.queue(piece, &mut call)?;
-                    self.options.launch(&loaded, &call, device)
-                }
-            };
             if whole.m <= most_rows {
-                return run(&self.operands, whole);
+                return self.launch_piece(&self.operands, whole, &mut prologue);
             }
-            let mut run_piece =
-                |piece: &Operands<'_>, out: Option<&View<'_>>| run(piece, piece.check(out)?).map(|()| true);
-            self.operands.for_each_piece(Some(out), most_rows, &mut run_piece).map(drop)
+            // A call that is refused launches nothing.
+            self.operands.for_each_piece(Some(out), most_rows, &mut |piece, out| {
+                self.options.load(self.check_piece(piece, out)?.problem(), device).map(|_| false)
+            })?;
+            prologue.prepare_pieces(&self.operands, most_rows)?;
+            let mut run = |piece: &Operands<'a>, out: Option<&View<'_>>| {
+                self.launch_piece(piece, self.check_piece(piece, out)?, &mut prologue).map(|()| true)
+            };
+            self.operands.for_each_piece(Some(out), most_rows, &mut run).map(drop)
         })
+    }
+
+    fn launch_piece(
+        &self,
+        piece: &Operands<'_>,
+        mut call: Call<'_>,
+        prologue: &mut PrologueLaunches<'_, Options<'_>>,
+    ) -> Result<()> {
+        // The plan comes first, so that a call that is refused launches nothing.
+        let loaded = self.options.load(call.problem(), call.device)?;
+        let Some(ready) = &loaded else { return Ok(()) };
+        let _staged = if ready.launcher.fuses_prologue() {
+            let norm = piece.rms_norm.as_ref().map(|it| it.check(&piece.x)).transpose()?;
+            call.fused = Some(Box::new(FusedCall { k: piece.x.shape[piece.x.shape.len() - 1], norm }));
+            call.x = Matrix::new("x", &piece.x)?;
+            None
+        } else {
+            // SAFETY: the call is that of the piece, and is not empty.
+            Some(unsafe { prologue.queue(piece, &mut call) }?)
+        };
+        // SAFETY: the views vouch for the addresses, and the staged ones live until the kernel is queued.
+        unsafe { self.options.launch(&loaded, &call, call.device) }
     }
 }

@@ -8,6 +8,7 @@ use crate::observe::{self, Observer};
 use crate::ops::convert::ConvertProblem;
 use crate::ops::experts::{CombineProblem, PermuteProblem, SortProblem};
 use crate::ops::gather::GatherProblem;
+use crate::ops::norm::NormProblem;
 use crate::ops::reduce::ReduceProblem;
 use crate::ops::{Operation, Problem};
 use crate::plan::{self, Dispatch, Kernel, Plan, Plans, Queue, Ready, Request};
@@ -37,7 +38,7 @@ macro_rules! serve {
 }
 
 serve!(Problem: LINEAR, ConvertProblem: CONVERT, ReduceProblem: REDUCE, GatherProblem: GATHER);
-serve!(SortProblem: SORT, PermuteProblem: PERMUTE, CombineProblem: COMBINE);
+serve!(NormProblem: NORM, SortProblem: SORT, PermuteProblem: PERMUTE, CombineProblem: COMBINE);
 
 pub(crate) fn explain<P: Served>(
     problem: &P,
@@ -46,6 +47,15 @@ pub(crate) fn explain<P: Served>(
     request: &Request,
 ) -> Result<Plan> {
     Ok(plan::select(P::kernels(&target), problem, target, device, request)?.explain())
+}
+
+/// Plans and launches an operation on the default stream.
+///
+/// # Safety
+/// As for [`Dispatch::dispatch`].
+pub(crate) unsafe fn dispatch<P: Served>(problem: P, call: &P::Call<'_>, device: Device) -> Result<()> {
+    // SAFETY: the caller vouches for the call.
+    unsafe { Options::default().dispatch(problem, call, device) }
 }
 
 #[derive(Clone, Default)]

@@ -13,6 +13,7 @@ mod gather;
 mod linear;
 #[cfg(target_arch = "aarch64")]
 mod neon;
+mod norm;
 mod portable;
 mod reduce;
 mod simd;
@@ -23,6 +24,7 @@ pub(crate) use experts::{COMBINE, PERMUTE, SORT};
 pub(crate) use floor::read_only;
 pub(crate) use gather::GATHER;
 pub(crate) use linear::LINEAR;
+pub(crate) use norm::NORM;
 pub(crate) use reduce::REDUCE;
 
 use crate::error::Result;

@@ -22,6 +22,8 @@ plain_structs! {
     Routing { experts, top_k, pairs, map_size: u32; ids, weights, map: Matrix; id_axes, weight_axes: RowAxes; }
     Swiglu { alpha, beta, limit, padding: f32; }
     ExpertArgs { weight_stride, bias_stride: isize; rows, pairs_per_row: u32; tiles, row_weights: usize; routing: Routing; }
+    Norm { gain: Matrix; share, eps: f32; }
+    PrologueArgs { norm: Norm; columns: usize; k, padding: u32; }
     LinearArgs {
         m, n, k, groups: u32;
         planes: Planes;
@@ -32,9 +34,10 @@ plain_structs! {
         x_scale, weight_scale, out_scale: Factor;
         x_axes, out_axes, bias_axes, x_scale_axes, residual_axes: RowAxes;
         swiglu: Swiglu;
+        prologue: PrologueArgs;
         experts: ExpertArgs;
     }
-    GemmArgs { steps, split, row_tiles, token_tiles, warp_pitch, staging_at, terms_at, padding: u32; linear: LinearArgs; }
+    GemmArgs { steps, split, row_tiles, token_tiles, warp_pitch, staging_at, terms_at, resident_at: u32; linear: LinearArgs; }
     TmaArgs {
         x, out, codes, high, scales, zeros, offsets, super_scales, super_offsets: TensorMap;
         gemm: GemmArgs;
@@ -42,6 +45,7 @@ plain_structs! {
     }
     PanelArgs { linear: LinearArgs; panel: usize; pitch: isize; first_token, tokens, first_row, rows: u32; part_bytes: isize; }
     GatherArgs { x, out: Matrix; x_axes: RowAxes; columns: usize; m, k: u32; }
+    NormArgs { x, out: Matrix; norm: Norm; k, padding: u32; x_axes: RowAxes; }
     SortArgs { rows, weights: usize; tables: [usize; 2]; tile_rows: [u32; 2]; routing: Routing; }
     PermuteArgs {
         rows, columns: usize;
@@ -182,6 +186,10 @@ impl LinearArgs {
         if let Some(routed) = &call.routed {
             args.experts = ExpertArgs::new(routed, &call.weight);
         }
+        if let Some(fused) = &call.fused {
+            args.prologue.k = fused.k as u32;
+            fused.norm.iter().for_each(|norm| args.prologue.norm = Norm::new(norm, fused.k));
+        }
         (args.x_scale, args.x_scale_axes) = factor(call.scales.x.as_ref());
         (args.weight_scale, args.out_scale) =
             (factor(call.scales.weight.as_ref()).0, factor(call.scales.out.as_ref()).0);
@@ -191,7 +199,7 @@ impl LinearArgs {
             CallWeight::Quantized(weight) => {
                 let (base, layout) = (weight.address(), weight.layout());
                 (args.weight.data, args.weight.row_stride) = (base, layout.pitch as isize);
-                args.groups = layout.groups as u32;
+                (args.groups, args.prologue.columns) = (layout.groups as u32, base + layout.columns.start);
                 args.planes = Planes { scales: base + layout.scales.start, zeros: base + layout.zeros.start };
                 args.more = MorePlanes {
                     offsets: base + layout.offsets.start,
@@ -203,6 +211,19 @@ impl LinearArgs {
             }
         }
         args
+    }
+}
+
+impl Norm {
+    fn new(from: &ops::norm::Norm, k: usize) -> Self {
+        Self { gain: convert(&from.gain).0, share: 1.0 / k as f32, eps: from.eps }
+    }
+}
+
+impl NormArgs {
+    pub(super) fn new(call: &ops::norm::NormCall) -> Self {
+        let ((x, x_axes), out) = (convert(&call.x), convert(&call.out).0);
+        Self { x, out, norm: Norm::new(&call.norm, call.k), k: call.k as u32, padding: 0, x_axes }
     }
 }
 
@@ -244,6 +265,7 @@ pub(crate) fn fields_of(name: &str) -> Option<(usize, Vec<Field>)> {
         "TmaArgs" => Some(TmaArgs::layout()),
         "PanelArgs" => Some(PanelArgs::layout()),
         "GatherArgs" => Some(GatherArgs::layout()),
+        "NormArgs" => Some(NormArgs::layout()),
         "SortArgs" => Some(SortArgs::layout()),
         "PermuteArgs" => Some(PermuteArgs::layout()),
         "CombineArgs" => Some(CombineArgs::layout()),

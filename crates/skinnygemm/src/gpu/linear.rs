@@ -3,6 +3,7 @@
 use super::cost::{self, Costs, Model};
 use super::gemm::blas::Scheme;
 use super::gemm::mainloop::Mainloop;
+use super::gemm::resident_x::ResidentX;
 use super::gemm::simt::Simt;
 use super::gemm::skinny::Skinny;
 use super::gemm::tile::Tile;
@@ -46,7 +47,13 @@ impl Kernel for Named {
         if matches!(problem.form(), Form::Pairs | Form::Summed) && self.0 != "skinny" {
             return Err("it needs the tokens sorted by expert, which these few are not unless a call names it".into());
         }
-        let mut all = self.1(problem, target.gpu().expect("these kernels are asked only about a GPU"))?;
+        let gpu = target.gpu().expect("these kernels are asked only about a GPU");
+        let mut all = self.1(problem, gpu)?;
+        for candidate in all.iter_mut().filter(|it| !it.fuses_prologue && !problem.prologue.is_empty()) {
+            let (own, launches) = (candidate.model.take().expect("it is priced"), cost::prologue_launches(problem));
+            candidate.cost += launches(cost::of(&gpu));
+            candidate.model = Some(Box::new(move |values| own(values) + launches(Costs::from_values(values))));
+        }
         let is_rounded = problem.form() == Form::Sorted && problem.routed.is_some_and(|it| it.routes.summed);
         let terms_rounded_to = Some(problem.out.dtype).filter(|dtype| is_rounded && dtype.size() == 2);
         all.iter_mut().for_each(|candidate| candidate.precision.terms_rounded_to = terms_rounded_to);
@@ -78,15 +85,18 @@ fn priced(
 
 fn skinny(problem: &Problem, gpu: Gpu) -> Candidates {
     let mainloop = Mainloop::new(problem, gpu)?;
-    let all = Skinny::all(mainloop, order_of(&mainloop));
+    let order = order_of(&mainloop);
+    let ways = [None].into_iter().chain(ResidentX::offered(&mainloop).into_iter().filter(Option::is_some));
+    let all = Vec::from_iter(ways.flat_map(|resident| Skinny::all(mainloop, order, resident)));
     let most_tokens = all.first().map_or(usize::MAX, |it| it.schedule().tokens as usize * Grid::MOST_BLOCKS_Y);
     if problem.m > most_tokens {
         return Err(format!("M = {} is more than the {most_tokens} that its grid covers", problem.m));
     }
-    Ok(all
-        .into_iter()
-        .map(|it| priced(&gpu, it.config(), it.mainloop.precision(), cost::skinny::model(&it), it))
-        .collect())
+    let candidate = |it: Skinny| Candidate {
+        fuses_prologue: it.fuses_prologue(),
+        ..priced(&gpu, it.config(), it.mainloop.precision(), cost::skinny::model(&it), it)
+    };
+    Ok(all.into_iter().map(candidate).collect())
 }
 
 /// The three kernels for many tokens.

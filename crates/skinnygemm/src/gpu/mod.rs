@@ -9,6 +9,7 @@ mod floor;
 mod gather;
 mod gemm;
 mod linear;
+mod norm;
 mod order;
 mod reduce;
 
@@ -20,4 +21,5 @@ pub(crate) use floor::read_only;
 pub(crate) use gather::{GATHER, gather_grid};
 pub(crate) use gemm::skinny_sum::{MOST_UNSORTED_TOKENS, takes_unsorted};
 pub(crate) use linear::LINEAR;
+pub(crate) use norm::{NORM, norm_launch};
 pub(crate) use reduce::REDUCE;

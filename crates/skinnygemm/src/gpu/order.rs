@@ -32,7 +32,7 @@ fn bare(problem: &Problem, m: usize) -> Problem {
 /// agree.
 pub(super) fn order_of(mainloop: &Mainloop) -> Option<Order> {
     let at = |m| Mainloop { problem: bare(&mainloop.problem, m), ..*mainloop };
-    let tilings = mainloop.problem.invariant.then(|| Skinny::all(at(1), None))?;
+    let tilings = mainloop.problem.invariant.then(|| Skinny::all(at(1), None, None))?;
     // Experts fill a card without a split of K, which the kernels for sorted rows lack.
     let routes = mainloop.problem.routed.map(|it| it.routes);
     let tilings = Vec::from_iter(tilings.into_iter().filter(|it| routes.is_none() || it.split == 1));
@@ -48,7 +48,7 @@ pub(super) fn order_of(mainloop: &Mainloop) -> Option<Order> {
     };
     let orders = Some(fitting(false)).filter(|orders| !orders.is_empty()).unwrap_or_else(|| fitting(true));
     let us = |tiling: &Skinny| cost::skinny::model(tiling)(cost::DEFAULT);
-    let best = |m, order| Skinny::all(at(m), Some(order)).iter().map(us).fold(f64::INFINITY, f64::min);
+    let best = |m, order| Skinny::all(at(m), Some(order), None).iter().map(us).fold(f64::INFINITY, f64::min);
     let costs = orders.into_iter().map(|order| (BATCHES.map(|m| best(m, order)).iter().product::<f64>(), order));
     let order = costs.min_by(|a, b| a.0.total_cmp(&b.0)).expect("four warps that may spill fit any card").1;
     let is_sum = routes.is_some_and(|routes| routes.summed);

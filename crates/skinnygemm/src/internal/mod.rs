@@ -4,6 +4,7 @@ pub mod bindings;
 pub mod code;
 pub mod costs;
 pub mod memory;
+pub mod norm;
 pub mod planning;
 pub mod timing;
 pub mod unpacked;

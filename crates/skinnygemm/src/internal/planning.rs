@@ -1,7 +1,7 @@
 //! What the tools need to plan calls that have no operands.
 
 use crate::error::Result;
-use crate::ops::{Form, Problem};
+use crate::ops::{Form, Problem, Step};
 pub use crate::ops::{Routes, Signature, Traits};
 use crate::plan::Request;
 use crate::{DType, Device, Format, Plan, Target, api, gpu};
@@ -38,7 +38,9 @@ impl Planner<'_> {
         let problem = self.problem(signature)?;
         let mut plan = api::explain(&problem, self.target, self.device, &request)?;
         let has_more = self.target.is_gpu() && problem.form() == Form::Sorted;
-        for (source, grid) in has_more.then(|| gpu::launches_around(&problem)).into_iter().flatten() {
+        let normalizes = self.target.is_gpu() && plan.copies.contains(&Step::Normalize(problem.x.dtype).to_string());
+        let norm = normalizes.then(|| gpu::norm_launch(&problem));
+        for (source, grid) in has_more.then(|| gpu::launches_around(&problem)).into_iter().flatten().chain(norm) {
             plan.sources.push(source);
             plan.grids.push(grid);
         }

@@ -6,6 +6,7 @@ pub(crate) mod dynamic;
 pub(crate) mod experts;
 pub(crate) mod gather;
 mod linear;
+pub(crate) mod norm;
 mod pieces;
 pub(crate) mod reduce;
 pub(crate) mod walk;
@@ -16,8 +17,8 @@ pub(crate) use common::Output;
 pub use common::Scale;
 pub use linear::{Activation, Routes, Signature, Swiglu, Traits, WeightRef};
 pub(crate) use linear::{
-    Call, CallWeight, Curve, Factor, Form, GPU_ROW_UNIT, Matrix, MatrixClass, NO_ROW, Operands, Problem, Prologue,
-    Routed, RoutedCall, Routing, Sorted, SortedTile, Step, WeightClass, staged_view,
+    Call, CallWeight, Curve, Factor, Form, FusedCall, GPU_ROW_UNIT, Matrix, MatrixClass, NO_ROW, Operands, Problem,
+    Prologue, Routed, RoutedCall, Routing, Sorted, SortedTile, Step, WeightClass, staged_view,
 };
 pub(crate) use pieces::Batch;
 

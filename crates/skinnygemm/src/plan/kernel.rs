@@ -53,6 +53,8 @@ pub(crate) struct Candidate<P: Operation = Problem> {
     pub precision: Precision,
     /// Each operand that is written to other memory on the way.
     pub copies: Vec<String>,
+    /// Whether it takes the caller's own x. Otherwise each step of the prologue is a launch just before it.
+    pub fuses_prologue: bool,
     pub method: Box<dyn Method<P>>,
     /// What gave the cost, if that can be fitted to measurements.
     pub model: Option<CostModel>,
@@ -71,6 +73,7 @@ impl<P: Operation> Candidate<P> {
             cost,
             precision,
             copies: Vec::new(),
+            fuses_prologue: false,
             method: Box::new(method),
             model: None,
         }
@@ -137,6 +140,11 @@ pub(crate) trait Launcher<P: Operation = Problem> {
     /// `call` must have the problem that the candidate was made for, must not be empty, and its addresses must be
     /// valid.
     unsafe fn launch(&self, call: &P::Call<'_>, queue: &Queue<'_>) -> Result<()>;
+
+    /// As [`Candidate::fuses_prologue`].
+    fn fuses_prologue(&self) -> bool {
+        false
+    }
 
     /// The sorted rows that it wants in one tile of a call on experts. The default is all of an expert's.
     fn tile_tokens(&self) -> u32 {

@@ -2,14 +2,15 @@
 
 use super::kernel::{Queue, Staged};
 use crate::dtype::DType;
-use crate::error::{Result, ensure};
+use crate::error::{Error, Result, ensure};
 use crate::limits::SCRATCH_BYTES;
 use crate::ops::convert::{ConvertOperands, ConvertProblem};
 use crate::ops::dynamic::DynamicOperands;
 use crate::ops::experts::{PermuteCall, PermuteProblem};
 use crate::ops::gather::{GatherCall, GatherProblem};
-use crate::ops::reduce::ReduceProblem;
-use crate::ops::{Call, CallWeight, Factor, Matrix, Operands, Operation, Output, Step, staged_view};
+use crate::ops::norm::{NormCall, NormProblem};
+use crate::ops::reduce::{Finish, ReduceProblem};
+use crate::ops::{Batch, Call, CallWeight, Factor, Matrix, Operands, Operation, Output, Step, staged_view};
 use crate::tensor::{Device, View};
 use crate::weight::{Format, Scaling};
 
@@ -22,12 +23,13 @@ const CPU_STAGED_BYTES: usize = 8 << 20;
 pub(crate) fn most_staged_rows(operands: &Operands<'_>, call: &Call<'_>) -> Result<usize> {
     let k = *operands.x.shape.last().expect("the rank was checked");
     let row_bytes = |step| match step {
+        Step::Normalize(_) => k * operands.x.dtype.size(),
         Step::Quantize(format) => k + format.groups(k) * DType::F32.size(),
         Step::ApplyScales(_) => k * DType::F32.size(),
         Step::Gather | Step::Sort => call.k * call.x.dtype.size(),
     };
-    // Each of four copies pads its rows to a vector.
-    let bytes = call.prologue.steps().map(row_bytes).sum::<usize>() + 64;
+    // Each of five copies pads its rows to a vector.
+    let bytes = call.prologue.steps().map(row_bytes).sum::<usize>() + 80;
     if call.device == Device::Cpu {
         return Ok((CPU_STAGED_BYTES / bytes).max(1));
     }
@@ -57,8 +59,10 @@ pub(crate) struct PrologueLaunches<'a, D> {
     tensor_scale: Option<(View<'static>, Staged)>,
 }
 
-impl<'a, D: Dispatch<ReduceProblem> + Dispatch<ConvertProblem> + Dispatch<GatherProblem> + Dispatch<PermuteProblem>>
-    PrologueLaunches<'a, D>
+impl<'a, D> PrologueLaunches<'a, D>
+where
+    D: Dispatch<NormProblem> + Dispatch<ReduceProblem> + Dispatch<ConvertProblem>,
+    D: Dispatch<GatherProblem> + Dispatch<PermuteProblem>,
 {
     pub(crate) fn new(dispatcher: &'a D, queue: &'a Queue<'a>, whole_x: &'a View<'a>) -> Self {
         Self { dispatcher, queue, whole_x, tensor_scale: None }
@@ -73,6 +77,7 @@ impl<'a, D: Dispatch<ReduceProblem> + Dispatch<ConvertProblem> + Dispatch<Gather
         let mut scales = piece.x_scale.as_ref().and_then(|scale| scale.view()).cloned();
         for step in call.prologue.steps() {
             x = match step {
+                Step::Normalize(_) => self.normalize(piece, &mut staged)?,
                 Step::Quantize(format) => {
                     let [codes, found] = self.quantize(x, format, &mut staged)?;
                     if let Some(Factor::Matrix(matrix)) = &mut call.scales.x {
@@ -102,12 +107,46 @@ impl<'a, D: Dispatch<ReduceProblem> + Dispatch<ConvertProblem> + Dispatch<Gather
         Ok(view)
     }
 
-    /// The scale of all of x, for a format that has only one.
-    fn tensor_scale(&mut self, format: Format) -> Result<View<'static>> {
+    fn normalize(&self, piece: &Operands<'_>, staged: &mut Staged) -> Result<View<'static>> {
+        let (x, norm) = (&piece.x, piece.rms_norm.as_ref().expect("the call has a norm").check(&piece.x)?);
+        let (out, m, k) =
+            (self.allocate(x.dtype, &x.shape, staged)?, piece.leading().iter().product(), x.shape[x.shape.len() - 1]);
+        let call = NormCall { m, k, x: Matrix::new("x", x)?, norm, out: Matrix::new("x", &out)? };
+        // SAFETY: the problem is that of the call, and the views vouch for the addresses.
+        unsafe { self.dispatcher.dispatch(call.problem(), &call, x.device) }.map(|()| out)
+    }
+
+    /// Comes before the pieces of a call. Where those share a scale and have a norm, it normalizes each once more to
+    /// find that.
+    pub(crate) fn prepare_pieces(&mut self, whole: &Operands<'_>, most_rows: usize) -> Result<()> {
+        let shared = whole.quantize_x.filter(|format| format.scaling() == Some(Scaling::Tensor));
+        let Some(format) = shared.filter(|_| whole.rms_norm.is_some()) else { return Ok(()) };
+        let (mut count, mut kept) = (0, Staged::new());
+        whole.for_each_piece(None, most_rows, &mut |_, _| {
+            count += 1;
+            Ok::<_, Error>(true)
+        })?;
+        let peaks = self.allocate(DType::F32, &[count], &mut kept)?;
+        let mut addresses = (peaks.address..).step_by(DType::F32.size());
+        whole.for_each_piece(None, most_rows, &mut |piece, _| {
+            let (mut staged, peak) = (Staged::new(), addresses.next().expect("it has no end"));
+            let x = self.normalize(piece, &mut staged)?;
+            for (problem, [x, _]) in (DynamicOperands { x, format }).check(None)?.scales {
+                let problem = ReduceProblem { finish: Finish::Nothing, out: DType::F32, ..problem };
+                // SAFETY: the copy lives until this is queued, and the reduction has one result.
+                unsafe { self.dispatcher.dispatch(problem, &[x, peak], peaks.device)? };
+            }
+            Ok::<_, Error>(true)
+        })?;
+        self.tensor_scale(peaks, format).map(drop)
+    }
+
+    /// For a format that has only one scale: that of all of `x`, unless one has been found before.
+    fn tensor_scale(&mut self, x: View<'_>, format: Format) -> Result<View<'static>> {
         if let Some((scale, _)) = &self.tensor_scale {
             return Ok(scale.clone());
         }
-        let (whole, mut staged) = (DynamicOperands { x: self.whole_x.clone(), format }, Staged::new());
+        let (whole, mut staged) = (DynamicOperands { x, format }, Staged::new());
         let [_, Output { dtype, shape }] = whole.outputs()?;
         let scale = self.allocate(dtype, &shape, &mut staged)?;
         for (problem, [x, _]) in whole.check(None)?.scales {
@@ -121,7 +160,7 @@ impl<'a, D: Dispatch<ReduceProblem> + Dispatch<ConvertProblem> + Dispatch<Gather
     /// Returns the codes and their scales.
     fn quantize(&mut self, x: View<'_>, format: Format, staged: &mut Staged) -> Result<[View<'static>; 2]> {
         let shares_scale = format.scaling() == Some(Scaling::Tensor) && x.shape != self.whole_x.shape;
-        let shared = shares_scale.then(|| self.tensor_scale(format)).transpose()?;
+        let shared = shares_scale.then(|| self.tensor_scale(self.whole_x.clone(), format)).transpose()?;
         let (device, operands) = (x.device, DynamicOperands { x, format });
         let [codes, scales] = operands.outputs()?;
         let codes = self.allocate(codes.dtype, &codes.shape, staged)?;

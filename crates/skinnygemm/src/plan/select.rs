@@ -47,6 +47,12 @@ fn permitted<P: Operation>(
     if candidates.is_empty() {
         return Err(format!("strict forbids its copies ({})", copies.join("; ")));
     }
+    // Of the copies that a prologue makes, `strict` allows those that the caller asks for.
+    let gathers = problem.prologue().steps().any(|step| step == Step::Gather);
+    candidates.retain(|candidate| !(strict && gathers) || candidate.fuses_prologue);
+    if candidates.is_empty() {
+        return Err(format!("strict forbids the copy that an act-order weight needs ({})", Step::Gather));
+    }
     Ok(candidates)
 }
 
@@ -73,13 +79,6 @@ pub(crate) fn select<P: Operation>(
     request: &Request,
 ) -> Result<Selection<P>> {
     let prologue = problem.prologue();
-    // Of the copies that a prologue makes, `strict` allows only the one that the caller asks for with `quantize_x`.
-    ensure!(
-        !(request.strict && prologue.steps().any(|step| step == Step::Gather)),
-        Declined,
-        "strict forbids the copy that an act-order weight needs ({}); leave out `strict` to run it",
-        Step::Gather
-    );
     let asked = request.kernel.as_deref().map(|text| Override::parse(text, kernels, &target)).transpose()?;
     let lacking: Vec<_> = DType::all().filter(|&dtype| !target.is_native(dtype) && problem.uses(dtype)).collect();
     ensure!(
@@ -228,6 +227,7 @@ impl<P: Operation> Selection<P> {
             name if candidate.config.0.is_empty() => name.to_string(),
             name => format!("{name}:{}", candidate.config),
         };
+        let launched = self.prologue.steps().filter(|_| !winner.fuses_prologue);
         let no_row = || Some(self.table.as_ref()?.reasons(&self.signature?, &self.target));
         Plan {
             target: self.target,
@@ -236,7 +236,7 @@ impl<P: Operation> Selection<P> {
             source: self.source,
             precision: winner.precision,
             emulated: self.emulated,
-            copies: self.prologue.steps().map(|step| step.to_string()).chain(winner.copies.iter().cloned()).collect(),
+            copies: launched.map(|step| step.to_string()).chain(winner.copies.iter().cloned()).collect(),
             rejected,
             candidates: self.ranked.iter().map(option).collect(),
             tuning: self.row_note.clone().map(|note| vec![note]).or_else(no_row).unwrap_or_default(),

@@ -25,5 +25,6 @@ pub(super) fn from_version_1(kernel: &str, pairs: &[&str], target: &str, call: &
         let had_wgmma = target == "sm_90a" && (call.sizes[2] * call.dtype.size()).is_multiple_of(16);
         migrated.push(format!("specialized={}", u32::from(had_wgmma)));
     }
+    migrated.extend(migrated.iter().any(|it| it == "specialized=1").then(|| "teams=1".into()));
     migrated
 }

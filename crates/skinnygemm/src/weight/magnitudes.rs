@@ -12,6 +12,8 @@ pub(crate) struct Magnitudes {
     pub leave_headroom: bool,
     /// And by 2⁹ in f16.
     pub leave_f16_headroom: bool,
+    /// No E8M0 scale is above 2, so each can be multiplied by the largest power of two that FP4 codes need.
+    pub leave_fp4_headroom: bool,
     /// Every scale, or every global scale, is below 2⁻³⁰. Such a weight is meant for a huge x, whose products with the
     /// bare codes may overflow.
     pub are_tiny: bool,
@@ -43,16 +45,23 @@ fn least_but_zero(values: &[f32]) -> f32 {
 impl Magnitudes {
     pub(crate) const ORDINARY: Self = Self { are_tiny: false, ..Self::OF_NOTHING };
     /// All of it holds for no rows at all.
-    pub(super) const OF_NOTHING: Self = Self::from_facts([true; 5]);
+    pub(super) const OF_NOTHING: Self = Self::from_facts([true; 6]);
 
-    pub(super) fn facts(self) -> [bool; 5] {
-        [self.fit_f16, self.fit_bf16, self.leave_headroom, self.leave_f16_headroom, self.are_tiny]
+    pub(super) fn facts(self) -> [bool; 6] {
+        [
+            self.fit_f16,
+            self.fit_bf16,
+            self.leave_headroom,
+            self.leave_f16_headroom,
+            self.leave_fp4_headroom,
+            self.are_tiny,
+        ]
     }
 
     pub(super) const fn from_facts(
-        [fit_f16, fit_bf16, leave_headroom, leave_f16_headroom, are_tiny]: [bool; 5],
+        [fit_f16, fit_bf16, leave_headroom, leave_f16_headroom, leave_fp4_headroom, are_tiny]: [bool; 6],
     ) -> Self {
-        Self { fit_f16, fit_bf16, leave_headroom, leave_f16_headroom, are_tiny }
+        Self { fit_f16, fit_bf16, leave_headroom, leave_f16_headroom, leave_fp4_headroom, are_tiny }
     }
 
     /// Without `fit_f16`, which ordinary weights differ in, unless x has that type.
@@ -67,6 +76,7 @@ impl Magnitudes {
             fit_bf16: self.fit_bf16 && other.fit_bf16,
             leave_headroom: self.leave_headroom && other.leave_headroom,
             leave_f16_headroom: self.leave_f16_headroom && other.leave_f16_headroom,
+            leave_fp4_headroom: self.leave_fp4_headroom && other.leave_fp4_headroom,
             are_tiny: self.are_tiny && other.are_tiny,
         }
     }
@@ -101,6 +111,7 @@ impl Magnitudes {
             fit_bf16: fit(DType::BF16),
             leave_headroom: (largest * 2f32.powi(17)).is_finite(),
             leave_f16_headroom: largest * 512.0 <= half::f16::MAX.into(),
+            leave_fp4_headroom: largest <= 2.0 || format.scale_type != Some(DType::E8M0),
             are_tiny: largest < TINY || (format.has_global_scale() && most(codes.globals.iter().copied()) < TINY),
         }
     }

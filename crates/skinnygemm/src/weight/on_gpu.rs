@@ -5,6 +5,7 @@
 
 use bytemuck::{Pod, Zeroable};
 
+use super::Element;
 use super::codes::{Codes, Outline};
 use super::layout::STRIP_ROWS;
 use super::quantize::{self, Range, Rounding};
@@ -269,6 +270,8 @@ impl<'a> OnGpu<'a> {
         };
         let (packing, rest) = self.pack_grids(&grids.outline(), &mut [], copy)?;
         let args = PackArgs { shift: shift.into(), ..self.args(grids.k, 0) };
-        self.finish(packing, &rest.to_host()?, "pack_codes", (DType::U8, grids.format.element.bits(), false), args)
+        let element = grids.format.element;
+        let code = if let Element::Float(dtype) = element { dtype } else { DType::U8 };
+        self.finish(packing, &rest.to_host()?, "pack_codes", (code, element.bits(), false), args)
     }
 }

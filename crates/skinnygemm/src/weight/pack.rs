@@ -6,7 +6,38 @@ use super::codes::Codes;
 use super::layout::{Layout, Order, Planes, STRIP_ROWS};
 use super::patch::{self, COLUMNS, Patch};
 use super::plain::{read_floats, write_floats};
+use super::{Element, Format};
 use crate::dtype::DType;
+
+/// On a GPU, the bits of a word of FP4 codes change places, as `fp4_pair` in `kernels/format/packed.h` has them. Each
+/// entry is some bits of a word of nibbles, and how far they turn to the left.
+const FP4_TURNS: [(u32, u32); 9] = [
+    (0x0008_0008, 12),
+    (0x0007_0007, 6),
+    (0x0080_0080, 2),
+    (0x0070_0070, 28),
+    (0x0800_0800, 10),
+    (0x0700_0700, 4),
+    (0x8000_8000, 28),
+    (0x6000_6000, 22),
+    (0x1000_1000, 30),
+];
+
+fn interlocks(format: Format, order: Order) -> bool {
+    order == Order::Fragments && format.element == Element::Float(DType::E2M1)
+}
+
+fn interlock(word: u32) -> u32 {
+    FP4_TURNS.iter().fold(0, |all, &(bits, turn)| all | (word & bits).rotate_left(turn))
+}
+
+fn undo_interlock(word: u32) -> u32 {
+    FP4_TURNS.iter().fold(0, |all, &(bits, turn)| all | word.rotate_right(turn) & bits)
+}
+
+fn map_words(bytes: &mut [u8], map: impl Fn(u32) -> u32) {
+    bytes.as_chunks_mut().0.iter_mut().for_each(|word| *word = map(u32::from_le_bytes(*word)).to_le_bytes());
+}
 
 fn copy_what_fits(from: &[u8], to: &mut [u8]) {
     let len = from.len().min(to.len());
@@ -34,6 +65,9 @@ fn pack_strip(from: &Codes, rows: &[u8], order: Order, codes: &mut [u8], high: &
             4 => copy_what_fits(bytemuck::bytes_of(&patch::to_nibbles(order, &patch, 0, 15)), to),
             _ => copy_what_fits(bytemuck::bytes_of(&patch::to_bytes(order, &patch)), to),
         }
+        if interlocks(from.format, order) {
+            map_words(to, interlock);
+        }
         for plane in 0..planes {
             let words = patch::to_bits(order, &patch, 4 + plane);
             for (part, at) in spans(order, planes, i, plane) {
@@ -43,10 +77,14 @@ fn pack_strip(from: &Codes, rows: &[u8], order: Order, codes: &mut [u8], high: &
     }
 }
 
-fn unpack_strip(codes: &[u8], high: &[u8], order: Order, [bits, planes, k]: [usize; 3], rows: &mut [u8]) {
+fn unpack_strip(codes: &[u8], high: &[u8], order: Order, format: Format, k: usize, rows: &mut [u8]) {
+    let (bits, planes) = (format.word_bits(), format.high_bits());
     for (i, from) in codes.chunks(STRIP_ROWS * COLUMNS * bits / 8).enumerate() {
         let (mut patch, mut words): (Patch, patch::Bytes) = (Patch::default(), [0; _]);
         copy_what_fits(from, bytemuck::bytes_of_mut(&mut words));
+        if interlocks(format, order) {
+            map_words(bytemuck::bytes_of_mut(&mut words), undo_interlock);
+        }
         match bits {
             4 => patch::add_nibbles(order, words.first_chunk().expect("nibbles take half"), 0, &mut patch),
             _ => patch::from_bytes(order, &words, &mut patch),
@@ -112,7 +150,7 @@ pub(super) fn unpack(from: Planes<&[u8]>, layout: &Layout, to: &mut Codes) {
     for (strip, rows) in to.codes.chunks_mut((STRIP_ROWS * to.k).max(1)).enumerate() {
         let codes = &from.codes[strip * layout.pitch..][..layout.pitch - layout.gap];
         let high = &from.high[strip * layout.high_pitch..][..layout.high_pitch];
-        unpack_strip(codes, high, order, [format.word_bits(), format.high_bits(), to.k], rows);
+        unpack_strip(codes, high, order, format, to.k, rows);
     }
     for (dtype, values, plane) in [
         (format.scale_type, &mut to.scales, from.scales),

@@ -243,7 +243,7 @@ impl FromStr for Packing {
             && buffer_experts <= MOST_EXPERTS
             && first_row.is_multiple_of(STRIP_ROWS)
             && (format.act_order || (format, k) == (stored_format, stored_k));
-        let [facts @ .., for_gpus, has_gaps] = std::array::from_fn::<_, 7, _>(|bit| flags >> bit & 1 == 1);
+        let [facts @ .., for_gpus, has_gaps] = std::array::from_fn::<_, 8, _>(|bit| flags >> bit & 1 == 1);
         let style = Style { order: if for_gpus { Order::Fragments } else { Order::Rows }, has_gaps };
         let magnitudes = Magnitudes::from_facts(facts);
         let single = Self { stored_format, stored_k, ..Self::new(format, [n, k], style) };

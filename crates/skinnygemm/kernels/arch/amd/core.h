@@ -86,6 +86,7 @@ SG_DEVICE u32 not_hoisted(u32 value) {
 // A kernel starts only when the one before it has finished.
 SG_DEVICE void launch_dependents() {}
 SG_DEVICE void grid_dependency_wait() {}
+SG_DEVICE void prefetch(const u8*) {}
 
 // AMD GPUs lack these. Kernels name them only in branches that are not compiled for those.
 SG_DEVICE void named_barrier_sync(u32 name, u32 threads);
@@ -94,10 +95,8 @@ SG_DEVICE void mbarrier_init(u32 first, u32 count);
 SG_DEVICE void mbarrier_arrive_expect_tx(u32 mbarrier, u32 bytes);
 SG_DEVICE void mbarrier_wait_cluster(u32 mbarrier);
 SG_DEVICE void cluster_arrive();
-SG_DEVICE void cluster_arrive_release();
 SG_DEVICE void cluster_wait();
 SG_DEVICE void st_async(u32 rank, u32 mbarrier, u32 address, Vector v);
-SG_DEVICE Vector ld_shared_cluster(u32 rank, u32 address);
 
 // ---- Memory
 
@@ -160,6 +159,7 @@ SG_DEVICE u64 as_bits(double value) { return amd::as<u64>(value); }
 SG_DEVICE float fma(float a, float b, float c) { return __builtin_fmaf(a, b, c); }
 SG_DEVICE float magnitude_of(float value) { return __builtin_fabsf(value); }
 SG_DEVICE float quotient(float a, float b) { return a / b; }
+SG_DEVICE float inverse_root(float value) { return 1 / __builtin_sqrtf(value); }
 SG_DEVICE float exponential(float value) { return __builtin_expf(value); }
 SG_DEVICE float clamp(float value, float low, float high) { return __builtin_fminf(__builtin_fmaxf(value, low), high); }
 SG_DEVICE float from_f16(u16 bits) { return amd::as<_Float16>(bits); }

@@ -65,4 +65,10 @@ SG_DEVICE u32 fma_pairs(u32 a, u32 b, u32 c) {
   }
 }
 
+SG_DEVICE u32 half_twice(u32 word, bool high) { return select_bytes(word, 0, high ? 0x3232 : 0x1010); }
+
+SG_DEVICE u32 shuffle(u32 value, u32 lane) {
+  return amd::from_lanes<1>(value, {{thread_index() % kWave / kLanes * kLanes + lane}}).word[0];
+}
+
 }  // namespace sg

@@ -31,23 +31,16 @@ inline void cluster_arrive() {
   host::arrive(host::state->cluster_barrier, host::state->grid->cluster * host::state->grid->threads);
 }
 
-inline void cluster_arrive_release() { cluster_arrive(); }
 inline void cluster_wait() { host::wait_past(host::state->cluster_barrier, host::self().cluster_phase); }
 
 inline void st_async(u32 rank, u32 address_of_mbarrier, u32 address, Vector v) {
   if (rank >= host::state->grid->cluster) host::fault("a store to a block outside the cluster");
   host::Block& peer = host::state->blocks[rank];
+  if (peer.ended == host::state->grid->threads) host::fault("a store to a block that has ended");
   auto& mbarrier = *reinterpret_cast<host::Barrier*>(host::in_shared(address_of_mbarrier, sizeof(host::Barrier), peer));
   if (mbarrier.phase != 0) host::fault("a store to an mbarrier that is not initialized, or has completed");
   memcpy(host::in_shared(address, sizeof v, peer), &v, sizeof v);
   host::count_at(mbarrier, -int(sizeof v));
-}
-
-inline Vector ld_shared_cluster(u32 rank, u32 address) {
-  if (rank >= host::state->grid->cluster) host::fault("a load from a block outside the cluster");
-  host::Block& peer = host::state->blocks[rank];
-  if (peer.ended == host::state->grid->threads) host::fault("a load from a block that has ended");
-  return *reinterpret_cast<Vector*>(host::in_shared(address, sizeof(Vector), peer));
 }
 
 }  // namespace sg

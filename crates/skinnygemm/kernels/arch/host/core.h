@@ -63,6 +63,7 @@ T& shared(u32 address) {
 
 inline u32 atomic_add_shared(u32 address, u32 value) { return (shared<u32>(address) += value) - value; }
 inline void launch_dependents() {}
+inline void prefetch(const u8*) {}
 inline void grid_dependency_wait() { host::self().awaited = true; }
 
 template <class T>

@@ -10,6 +10,7 @@ inline u64 as_bits(double value) { return __builtin_bit_cast(u64, value); }
 inline float fma(float a, float b, float c) { return __builtin_fmaf(a, b, c); }
 inline float magnitude_of(float value) { return __builtin_fabsf(value); }
 inline float quotient(float a, float b) { return a / b; }
+inline float inverse_root(float value) { return 1 / __builtin_sqrtf(value); }
 inline float exponential(float value) { return __builtin_expf(value); }
 inline float clamp(float value, float low, float high) { return value < low ? low : value > high ? high : value; }
 

@@ -19,6 +19,8 @@ inline u32 select_bytes(u32 low, u32 high, u32 selector) {
   return result;
 }
 
+inline u32 half_twice(u32 word, bool high) { return select_bytes(word, 0, high ? 0x3232 : 0x1010); }
+
 using host::to_half;
 
 template <Type kType>
@@ -40,6 +42,15 @@ u32 fma_pairs(u32 a, u32 b, u32 c) {
 }
 
 inline u32 fragment_thread() { return thread_index(); }
+
+__attribute__((noinline)) inline u32 shuffle(u32 value, u32 lane) {
+  host::Warp& warp = host::warp();
+  warp.b[host::lane()][0] = value, warp.b[host::lane()][1] = lane;
+  host::meet(warp.barrier, kLanes, [&] {
+    for (u32 lane = 0; lane < kLanes; lane++) warp.a[lane].word[0] = warp.b[warp.b[lane][1]][0];
+  });
+  return warp.a[host::lane()].word[0];
+}
 
 __attribute__((noinline)) inline Vector ldmatrix(u32 shared_row) {
   host::Warp& warp = host::warp();

@@ -40,9 +40,8 @@ SG_DEVICE void mbarrier_wait_cluster(u32 mbarrier) {
 
 // ---- The barrier of a cluster, and distributed shared memory
 
-// Every thread of the cluster arrives, and then waits. Only `cluster_arrive_release` also orders shared memory.
+// Every thread of the cluster arrives, and then waits. This orders no memory.
 SG_DEVICE void cluster_arrive() { asm volatile("barrier.cluster.arrive.relaxed.aligned;" ::: "memory"); }
-SG_DEVICE void cluster_arrive_release() { asm volatile("barrier.cluster.arrive.release.aligned;" ::: "memory"); }
 SG_DEVICE void cluster_wait() { asm volatile("barrier.cluster.wait.aligned;" ::: "memory"); }
 
 // Stores to `address` in the shared memory of block `rank` of the cluster, and counts the bytes at its `mbarrier`.
@@ -53,17 +52,6 @@ SG_DEVICE void st_async(u32 rank, u32 mbarrier, u32 address, Vector v) {
                :
                : "r"(address), "r"(v.word[0]), "r"(v.word[1]), "r"(v.word[2]), "r"(v.word[3]), "r"(mbarrier)
                : "memory");
-}
-
-// Reads the shared memory of block `rank` of the cluster, which must not have ended.
-SG_DEVICE Vector ld_shared_cluster(u32 rank, u32 address) {
-  Vector v;
-  asm("mapa.shared::cluster.u32 %0, %0, %1;" : "+r"(address) : "r"(rank));
-  asm volatile("ld.shared::cluster.v4.u32 {%0, %1, %2, %3}, [%4];"
-               : "=r"(v.word[0]), "=r"(v.word[1]), "=r"(v.word[2]), "=r"(v.word[3])
-               : "r"(address)
-               : "memory");
-  return v;
 }
 
 }  // namespace sg

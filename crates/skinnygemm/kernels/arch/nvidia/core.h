@@ -32,6 +32,9 @@ SG_DEVICE void named_barrier_sync(u32 name, u32 threads) {
 // Returns a value that all lanes share. The compiler then keeps it in a uniform register, and branches on it freely.
 SG_DEVICE u32 warp_uniform(u32 value) { return __shfl_sync(0xffffffff, value, 0); }
 
+// The value of another lane of the warp, counted as `thread_index` does. All lanes must take part.
+SG_DEVICE u32 shuffle(u32 value, u32 lane) { return __shfl_sync(0xffffffff, value, lane); }
+
 // Only AMD's compiler needs it.
 SG_DEVICE u32 not_hoisted(u32 value) { return value; }
 
@@ -100,6 +103,9 @@ SG_DEVICE void store(u8* p, T value) {
   *reinterpret_cast<T*>(p) = value;
 }
 
+// Asks for a line in L2. That cache always has the latest values, so this may come before `grid_dependency_wait`.
+SG_DEVICE void prefetch(const u8* p) { asm volatile("prefetch.global.L2 [%0];" ::"l"(p)); }
+
 // Reads a `Weight`, which no kernel writes. These loads are volatile to stay ahead of `grid_dependency_wait`.
 template <class T>
 SG_DEVICE T load_constant(const u8* p) {
@@ -145,6 +151,7 @@ SG_DEVICE double as_double(u64 bits) { return __longlong_as_double(bits); }
 SG_DEVICE u64 as_bits(double value) { return __double_as_longlong(value); }
 SG_DEVICE float fma(float a, float b, float c) { return __fmaf_rn(a, b, c); }
 SG_DEVICE float magnitude_of(float value) { return fabsf(value); }
+SG_DEVICE float inverse_root(float value) { return rsqrtf(value); }
 SG_DEVICE float exponential(float value) { return expf(value); }
 SG_DEVICE float complementary_erf(float value) { return erfcf(value); }
 
@@ -233,6 +240,13 @@ SG_DEVICE u32 fma_pairs(u32 a, u32 b, u32 c) {
   if constexpr (kType == Type::f16) asm("fma.rn.f16x2 %0, %1, %2, %3;" : "=r"(d) : "r"(a), "r"(b), "r"(c));
   else asm("fma.rn.bf16x2 %0, %1, %2, %3;" : "=r"(d) : "r"(a), "r"(b), "r"(c));
   return d;
+}
+
+// The low or the high half of a word, twice. As an operand of `fma_pairs` it takes no instruction.
+SG_DEVICE u32 half_twice(u32 word, bool high) {
+  if (high) asm("{ .reg .b16 low, high; mov.b32 {low, high}, %0; mov.b32 %0, {high, high}; }" : "+r"(word));
+  else asm("{ .reg .b16 low, high; mov.b32 {low, high}, %0; mov.b32 %0, {low, low}; }" : "+r"(word));
+  return word;
 }
 
 // ---- Matrix instructions. Below, lane = 4 * quad + t.

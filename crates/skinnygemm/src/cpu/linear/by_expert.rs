@@ -63,7 +63,8 @@ impl<L: Launcher> ByExpert<L> {
         scales.router = routed.routing.weights.is_some().then_some(Factor::Matrix(weights));
         let (x, out) = (from_row(&call.x, first), from_row(&call.out, first));
         let bias = call.bias.as_ref().map(|bias| of_expert(bias, routed.bias_stride));
-        let plain = Call { m, x, weight, bias, scales, residual: None, out, routed: None, next_codes, ..*call };
+        let plain =
+            Call { m, x, weight, bias, scales, residual: None, out, routed: None, fused: None, next_codes, ..*call };
         // SAFETY: these are rows of the call, and one of its experts.
         unsafe { self.0.launch(&plain, &Queue { stream: &Stream::default_on(Device::Cpu), allocator: None }) }
     }

@@ -76,7 +76,10 @@ impl<L: Launcher> WithHeadroom<L> {
             let [bias, residual] = [&call.bias, &call.residual].map(|it| it.as_ref().map(|it| row_of(it, token)));
             let (x, out) = (Matrix::row_major(copy.as_ptr() as usize, x.dtype, 1, 0), row_of(&call.out, token));
             let weight = call.weight.clone();
-            self.0.launch(&Call { m: 1, x, weight, bias, scales, residual, out, routed: None, ..*call }, queue)
+            self.0.launch(
+                &Call { m: 1, x, weight, bias, scales, residual, out, routed: None, fused: None, ..*call },
+                queue,
+            )
         }
     }
 }

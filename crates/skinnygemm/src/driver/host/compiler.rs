@@ -15,8 +15,9 @@ use crate::jit::{HEADERS, Source};
 use crate::target::Isa;
 
 /// Compiling a kernel takes far longer than running it, so these spare the compiler what they can.
-/// Fortified `longjmp` refuses to change stacks, and so does a shadow stack.
-const FLAGS: [&str; 12] = [
+/// Fortified `longjmp` refuses to change stacks, and so does a shadow stack. Ubuntu protects the stack except
+/// with `-nostdlib`, so by default a precompiled header would not fit the kernel.
+const FLAGS: [&str; 13] = [
     "-std=c++17",
     "-Og",
     "-fno-exceptions",
@@ -28,6 +29,7 @@ const FLAGS: [&str; 12] = [
     "-fno-strict-aliasing",
     "-ffp-contract=off",
     "-U_FORTIFY_SOURCE",
+    "-fno-stack-protector",
     "-DSG_HOST_MODEL",
 ];
 

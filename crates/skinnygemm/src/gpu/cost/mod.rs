@@ -14,7 +14,7 @@ use self::table::DequantizerCosts;
 use super::gemm::element::Dequantizer;
 use super::gemm::mainloop::Mainloop;
 use crate::dtype::DType;
-use crate::ops::{Form, Problem};
+use crate::ops::{Form, Problem, Step};
 use crate::target::Gpu;
 
 pub(super) trait Model: Fn(&Costs) -> f64 + Send + Sync + 'static {}
@@ -33,6 +33,17 @@ fn sorting(problem: &Problem, gpu: &Gpu) -> impl Model + use<> {
     let bytes = problem.pairs() as f64 * row_bytes as f64 / f64::from(gpu.multiprocessors);
     let is_sorted = problem.form() == Form::Sorted;
     move |Costs { sorting: c, .. }: &Costs| if is_sorted { c.launches + bytes / c.copy_rate } else { 0.0 }
+}
+
+/// Prices the launches of a prologue that the kernel does not fuse. A quantizer takes two.
+pub(super) fn prologue_launches(problem: &Problem) -> impl Model + use<> {
+    let launches = |step| match step {
+        Step::Quantize(_) => 2.0,
+        Step::Sort => 0.0,
+        Step::Normalize(_) | Step::ApplyScales(_) | Step::Gather => 1.0,
+    };
+    let count: f64 = problem.prologue.steps().map(launches).sum();
+    move |costs: &Costs| count * costs.prologue.launch
 }
 
 /// The instructions that widen a byte, as a multiple of those for a type that has a conversion of its own.
@@ -59,6 +70,7 @@ fn dequantizer(mainloop: &Mainloop) -> impl Fn(&DequantizerCosts) -> f64 + use<>
         Dequantizer::Int4 { high_bits } => costs.int4 + costs.high_bit * f64::from(high_bits),
         Dequantizer::Fp8 => costs.fp8,
         Dequantizer::Fp4 => costs.fp4,
+        Dequantizer::FoldedFp4 => costs.folded_fp4,
     }
 }
 

@@ -3,6 +3,8 @@
 //! A value is microseconds, unless it is a rate, which is per microsecond, or a share. All are positive, and are those
 //! of one multiprocessor, so that cards of any size can use them.
 
+#![allow(clippy::approx_constant, reason = "a fitted cost may come out near any number")]
+
 use crate::gpu::fields::plain_structs;
 use crate::target::{Card, Gpu};
 
@@ -17,6 +19,18 @@ plain_structs! {
         expert_skinny, skinny_sum: SkinnyCosts;
         expert_specialized: TileCosts;
         sorting: SortingCosts;
+        prologue: PrologueCosts;
+    }
+
+    #[derive(Debug)]
+    PrologueCosts {
+        // A launch of its own.
+        launch: f64;
+        // With a resident x: its barrier, each gang, and a chunk of a token that a block copies.
+        barrier, gang, copy: f64;
+        // Working on x: the start, a chunk of a token that is normalized and quantized, and a step of one that is
+        // gathered. With `half_busy_warps`, those take twice as long.
+        start, norm, quantize, gather, half_busy_warps: f64;
     }
 
     /// The launches around a kernel on sorted rows, and the bytes that they copy.
@@ -25,7 +39,7 @@ plain_structs! {
 
     /// For one slice of one strip: a dense byte, codes that stay bytes, and codes that become 16-bit floats.
     #[derive(Debug)]
-    DequantizerCosts { widened, bytes, narrow_bytes, int4, high_bit, int8, fp4, fp8: f64; }
+    DequantizerCosts { widened, bytes, narrow_bytes, int4, high_bit, int8, fp4, folded_fp4, fp8: f64; }
 
     #[derive(Debug)]
     SkinnyCosts {
@@ -82,6 +96,8 @@ plain_structs! {
         // A launch, a warpgroup, the first bytes, a further wave or chain, a cluster, and leaving the next kernel no
         // room.
         launch, warpgroup, fill_rate, wave, chain, cluster, no_room: f64;
+        // A further team, and each block of a cluster.
+        team, cluster_block: f64;
     }
 
     #[derive(Debug)]

@@ -24,12 +24,14 @@ pub(in crate::gpu) fn model(tile: &Tile) -> impl Model + use<> {
     let [x_groups, fused] = [problem.x_group.is_some(), problem.fused].map(f64::from);
 
     let Blocks { mean, busiest, room, at_once, waves } = tile.blocks();
-    let [steps, chains] = [it.steps().div_ceil(tile.split), tile.schedule().chains].map(f64::from);
-    let stage_bytes = f64::from(tile.weight_stage_bytes() + tile.tokens * it.x_lines() * LINE_BYTES);
+    let [steps, chains] =
+        [it.steps().div_ceil(tile.split * tile.teams), tile.schedule().chains / tile.teams].map(f64::from);
+    let stage_bytes = f64::from(tile.teams * (tile.weight_stage_bytes() + tile.tokens * it.x_lines() * LINE_BYTES));
     let missing_tokens =
         problem.routed.map_or((problem.m.next_multiple_of(tile.tokens as usize) - problem.m) as f64, |_| 0.0);
     let weight_bytes = problem.weight_bytes() / f64::from(it.gpu.multiprocessors);
     let sums = busiest * tokens * f64::from(tile.strips()) * STRIP_ROWS as f64;
+    let teams = f64::from(tile.teams);
     let (is_routed, around) = (problem.routed.is_some(), sorting(problem, &it.gpu));
     move |costs: &Costs| {
         let c = match specialized {
@@ -61,10 +63,13 @@ pub(in crate::gpu) fn model(tile: &Tile) -> impl Model + use<> {
             slowest([weight_bytes / c.memory_rate, steps * slowest(step_limits, c.overlap)], c.memory_overlap);
         let end = match specialized.is_some_and(|it| it.stores_by_tma) {
             true => sums * c.tma_sum,
-            false if split > 1.0 => sums * c.cluster_sum + c.cluster,
-            false => sums * c.staged_sum,
+            false if split > 1.0 => {
+                sums * (c.cluster_sum + (teams - 1.0) * c.staged_sum) + c.cluster + split * c.cluster_block
+            }
+            false => sums * teams * c.staged_sum,
         };
         let start = c.launch
+            + (teams - 1.0) * c.team
             + at_once * (stage_bytes / c.fill_rate + warpgroups * c.warpgroup)
             + f64::from(room == 1.0) * c.no_room;
         start

@@ -60,6 +60,8 @@ constants! {
         kTileTokens: u32,
         /// The chains of steps that a block sums apart from one another.
         kChains: u32,
+        /// The teams of warps that take those chains side by side. Each has one, unless there is only one team.
+        kTeams: u32,
         /// The most blocks of a cluster, which split K.
         kMostSplit: u32,
         /// Whether a cluster always has that many. Otherwise an argument says how many it has.
@@ -82,7 +84,7 @@ constants! {
         kStep: u32,
         /// The columns of a span: the longest run that never crosses a group of the weight or of x, or a step.
         kSpan: u32,
-        /// The stages of the ring of weights.
+        /// The stages of a ring of weights.
         kStages: u32,
         /// The stages of the weight that are asked for before x, and if possible before the grid dependency wait. x would
         /// queue behind more.
@@ -97,13 +99,40 @@ constants! {
         kHalfScales: bool,
         /// Whether the rows of x are whole, aligned vectors of 16 bytes.
         kXVectors: bool,
+        /// Whether one stride leads from each of those to the next.
+        kXHasStride: bool,
+    }
+
+    pub(crate) struct SkinnyConstants {
+        /// Whether `epilogue/usual.h` serves the call.
+        kUsual: bool,
+        /// The most tokens that a block finishes.
+        kResultTokens: u32,
+        resident: ResidentConstants,
+    }
+
+    pub(crate) struct ResidentConstants {
+        /// Whether a block of the skinny kernel has all of x in shared memory.
+        kResident: bool,
+        /// The steps of the prologue that it then fuses. The other constants describe x as those leave it.
+        kNormalizes: bool,
+        kQuantizes: bool,
+        kGathers: bool,
+        /// The types of the caller's x, of the gain, and of the scales that the quantizer finds.
+        kGiven: DType,
+        kGain: DType,
+        kXScale: DType,
+        /// Whether it finds one for all of x.
+        kOneXScale: bool,
+        /// The tokens that there is room for, which is a power of two.
+        kResidentTokens: u32,
     }
 
     /// The multistage and the warp-specialized kernel. The former has 0 or false for all but the first.
     pub(crate) struct TileConstants {
         /// The tokens whose results pass through shared memory at a time.
         kChunkTokens: u32,
-        /// The warps of the block beside `kWarps`: none, the producer alone, or its whole warpgroup.
+        /// The warps of the block beside `kWarps`: none, the producers alone, or their whole warpgroup.
         kProducerWarps: u32,
         /// The registers of a consumer's thread, once a producer warpgroup has handed its own over.
         kConsumerRegisters: u32,

@@ -19,6 +19,8 @@ pub(crate) enum Dequantizer {
     },
     Fp8,
     Fp4,
+    /// With its scales.
+    FoldedFp4,
 }
 
 impl Dequantizer {
@@ -40,7 +42,7 @@ impl Dequantizer {
             Self::Dense(dtype) => dtype.size() == 2,
             Self::Int4 { high_bits } => high_bits == 0,
             Self::Bytes | Self::NarrowBytes | Self::Int8 => true,
-            Self::Fp8 | Self::Fp4 => false,
+            Self::Fp8 | Self::Fp4 | Self::FoldedFp4 => false,
         }
     }
 }

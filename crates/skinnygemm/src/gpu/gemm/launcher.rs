@@ -40,12 +40,13 @@ pub(crate) struct Launch {
     pub tma: Option<TmaOperands>,
     /// The tokens of a work tile.
     pub tokens: u32,
+    pub fuses_prologue: bool,
 }
 
 impl Launch {
     /// `source` has the kernel's own constants, and gets those that all kernels have.
     pub(crate) fn new(source: Source, problem: &Problem, schedule: Schedule, memory: Memory) -> Self {
-        let (Schedule { steps, split, .. }, Memory { layout, bytes, warp_pitch, staging_at, terms_at }) =
+        let (Schedule { steps, split, .. }, Memory { layout, bytes, warp_pitch, staging_at, terms_at, resident_at }) =
             (schedule, memory);
         let source = source.with(ProblemConstants::of(problem)).with(schedule.constants()).with(Smem(layout));
         let [row_tiles, token_tiles] = schedule.tiles.map(|count| count as u32);
@@ -57,10 +58,10 @@ impl Launch {
             warp_pitch,
             staging_at,
             terms_at,
-            padding: 0,
+            resident_at,
             linear: Zeroable::zeroed(),
         };
-        Self { source, grid: schedule.grid(bytes), args, tma: None, tokens: schedule.tokens }
+        Self { source, grid: schedule.grid(bytes), args, tma: None, tokens: schedule.tokens, fuses_prologue: false }
     }
 }
 
@@ -115,6 +116,10 @@ impl Ready {
 impl Launcher for Ready {
     fn tile_tokens(&self) -> u32 {
         self.launch.tokens
+    }
+
+    fn fuses_prologue(&self) -> bool {
+        self.launch.fuses_prologue
     }
 
     unsafe fn launch(&self, call: &Call<'_>, queue: &Queue<'_>) -> Result<()> {

@@ -4,7 +4,7 @@ use std::ops::RangeInclusive;
 
 use super::config::MainloopConstants;
 use super::element::{self, Dequantizer};
-use super::requirements::{self, borrowed, is_whole_vectors, may_round_weights};
+use super::requirements::{self, borrowed, may_round_weights};
 use super::shared_layout::LINE_BYTES;
 use crate::dtype::DType;
 use crate::jit::Enumerator;
@@ -25,6 +25,8 @@ pub(crate) enum Scaling {
     Spans,
     /// They are multiplied into the 16-bit operands, which rounds each weight once.
     Rounded,
+    /// The same where that is exact, and takes no instruction of its own.
+    Folded,
 }
 
 /// [`MainloopConstants`] explains the fields.
@@ -67,7 +69,8 @@ impl Mainloop {
             }
         }
         let strips = problem.parts() as u32;
-        Ok(Self { problem: *problem, gpu, half, bytes: false, scaling: Scaling::Spans, strips, step: LINE_BYTES })
+        let scaling = if requirements::may_fold_scales(problem, half, &gpu) { Scaling::Folded } else { Scaling::Spans };
+        Ok(Self { problem: *problem, gpu, half, bytes: false, scaling, strips, step: LINE_BYTES })
     }
 
     /// The counts of stages that are of use. A copy that lands at once needs only one.
@@ -86,7 +89,10 @@ impl Mainloop {
     }
 
     pub(crate) fn dequantizer(&self) -> Dequantizer {
-        Dequantizer::of(self.problem.weight.element(), self.bytes)
+        match Dequantizer::of(self.problem.weight.element(), self.bytes) {
+            Dequantizer::Fp4 if self.scaling == Scaling::Folded => Dequantizer::FoldedFp4,
+            other => other,
+        }
     }
 
     pub(crate) fn multiplies_fp8(&self) -> bool {
@@ -128,15 +134,19 @@ impl Mainloop {
 
     /// The spans of a step, or 0 where none has a scale.
     pub(crate) fn scaled_spans(&self) -> u32 {
-        if self.format().is_some() || self.bytes || self.problem.x_group.is_some() { self.spans() } else { 0 }
+        let has_scales = self.format().is_some() || self.bytes || self.problem.x_group.is_some();
+        if has_scales && self.scaling != Scaling::Folded { self.spans() } else { 0 }
     }
 
     pub(crate) fn x_has_vectors(&self) -> bool {
-        is_whole_vectors(&self.problem, &self.problem.x)
+        self.problem.x.has_whole_vectors(self.problem.k)
     }
 
     /// The ways in which a kernel for many tokens can apply the scales, or why there is none.
     pub(crate) fn tile_scalings(&self) -> Result<Vec<Scaling>, String> {
+        if self.scaling == Scaling::Folded {
+            return Ok(vec![Scaling::Folded]);
+        }
         let (problem, format) = (&self.problem, self.format());
         let has_groups = format.is_some_and(|format| problem.invariant || format.group_size().is_some());
         let exact = if self.bytes || problem.x_group.is_some() || has_groups { Scaling::Spans } else { Scaling::Last };
@@ -184,9 +194,10 @@ impl Mainloop {
             kEarlyStages: if knows_weight { early } else { 0 },
             kHalf: self.half,
             kBytes: self.bytes,
-            kScaling: Enumerator("Scaling", ["last", "spans", "rounded"][self.scaling as usize]),
+            kScaling: Enumerator("Scaling", ["last", "spans", "rounded", "folded"][self.scaling as usize]),
             kHalfScales: self.has_half_scales(),
             kXVectors: self.x_has_vectors(),
+            kXHasStride: self.problem.x.row_stride.is_some(),
         }
     }
 }

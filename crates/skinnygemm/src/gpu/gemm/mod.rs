@@ -7,6 +7,7 @@ mod launcher;
 pub(super) mod mainloop;
 pub(super) mod multistage;
 pub(super) mod requirements;
+pub(super) mod resident_x;
 pub(super) mod scheduler;
 pub(super) mod shared_layout;
 pub(super) mod simt;

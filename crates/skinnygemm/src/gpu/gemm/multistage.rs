@@ -17,7 +17,8 @@ pub(crate) struct Multistage(pub Tile);
 /// A shape with the most stages that fit, if any do. Stages past a block's steps are of no use, but let layers share
 /// kernels.
 pub(crate) fn fitted(shape: &Tile) -> Option<Multistage> {
-    let (tile, gpu) = (shape.with_step(false).filter(|it| it.tokens >= LEAST_TOKENS)?, shape.mainloop.gpu);
+    let (tile, gpu) =
+        (shape.with_step(false).filter(|it| it.tokens >= LEAST_TOKENS && it.teams == 1)?, shape.mainloop.gpu);
     let most = (gpu.registers() / (tile.warps * 32 * tile.blocks_per_sm) / 8 * 8).min(Gpu::MOST_THREAD_REGISTERS);
     let mut all = tile.mainloop.useful_stages(2..=MOST_STAGES).rev().map(|stages| Tile { stages, ..tile });
     let fits = |it: &Tile| memory(it).bytes <= gpu.block_shared_bytes(tile.blocks_per_sm);
@@ -30,10 +31,10 @@ fn memory(tile: &Tile) -> Memory {
     let x = Region::new(0, [tile.stages + 1, tile.tokens, tile.mainloop.x_lines()], LINE_BYTES);
     let slots = Region::new(x.end, [tile.warps, tile.stages], slot.bytes()).swapping(0, 1);
     let scales = shared_layout::x_scales(slots.end, &tile.mainloop, tile.warps, tile.tokens);
-    let sums = shared_layout::sums(tile.chunk_tokens, tile.strips());
+    let (staging, staged) = tile.staging();
     let staging_at = if tile.schedule().has_one_tile_each() { 0 } else { scales.end };
-    let layout = SharedLayout { X: x, Slots: slots, slot, XScales: scales, Sums: sums, ..Default::default() };
-    Memory { layout, bytes: scales.end.max(staging_at + sums.end), staging_at, ..Memory::default() }
+    let layout = SharedLayout { X: x, Slots: slots, slot, XScales: scales, ..staging };
+    Memory { layout, bytes: scales.end.max(staging_at + staged), staging_at, ..Memory::default() }
 }
 
 /// A little more than a thread needs in order not to spill: each set of accumulators, the operands of a step, and what
@@ -55,7 +56,7 @@ fn registers(tile: &Tile) -> u32 {
         (!it.x_has_vectors(), tile.tokens.div_ceil(tile.warps * 4) * 16),
         (!(weight_has_vectors(&it.problem) && it.x_has_vectors()), 48),
     ];
-    let epilogue = if tile.split > 1 { 96 + tile.tokens / 4 * it.strips } else { 64 };
+    let epilogue = if tile.split > 1 { 80 } else { 64 };
     epilogue.max(it.strips * per_strip + 36) + 32 + extras.into_iter().map(|(has, n)| u32::from(has) * n).sum::<u32>()
 }
 

@@ -2,7 +2,8 @@
 
 use crate::dtype::DType;
 use crate::ops::{MatrixClass, Operation, Problem, WeightClass};
-use crate::weight::STRIP_ROWS;
+use crate::target::Gpu;
+use crate::weight::{Element, STRIP_ROWS};
 
 /// The contract lets a weight be rounded to 16 bits only above this M.
 const MOST_EXACT_TOKENS: usize = 16;
@@ -39,13 +40,9 @@ pub(crate) fn borrowed(problem: &Problem) -> Option<&MatrixClass> {
     if let WeightClass::Dense { matrix, owned: false } = &problem.weight { Some(matrix) } else { None }
 }
 
-pub(crate) fn is_whole_vectors(problem: &Problem, matrix: &MatrixClass) -> bool {
-    matrix.has_vector_rows() && (problem.k * matrix.dtype.size()).is_multiple_of(16)
-}
-
 /// A `Weight` always has whole vectors, as its rows are padded with zeros.
 pub(crate) fn weight_has_vectors(problem: &Problem) -> bool {
-    borrowed(problem).is_none_or(|matrix| is_whole_vectors(problem, matrix))
+    borrowed(problem).is_none_or(|matrix| matrix.has_whole_vectors(problem.k))
 }
 
 /// Whether a kernel may round each value of a quantized weight to `half`, and can do so in one step.
@@ -55,6 +52,18 @@ pub(crate) fn may_round_weights(problem: &Problem, half: DType) -> bool {
     let rounds_once = format.addend_type().is_none() || format.has_exact_terms();
     let allowed = problem.m > MOST_EXACT_TOKENS && half == problem.x.dtype && !problem.invariant;
     allowed && fits && rounds_once && problem.x_group.is_none()
+}
+
+/// Whether each code times its scale is exactly a value of `half`, which one multiplication of the code's bits gives.
+/// AMD has no such instruction for bf16, and some of its matrix instructions would flush the smallest values.
+pub(crate) fn may_fold_scales(problem: &Problem, half: DType, gpu: &Gpu) -> bool {
+    let WeightClass::Quantized { format, magnitudes } = problem.weight else { return false };
+    let is_exact = match format.scale_type() {
+        Some(DType::E8M0) => magnitudes.leave_fp4_headroom && (half == DType::BF16 || magnitudes.fit_f16),
+        other => other == Some(DType::E4M3FN),
+    };
+    let has_bare_groups = format.group_size().is_some() && format.addend_type().is_none() && problem.x_group.is_none();
+    format.element() == Element::Float(DType::E2M1) && has_bare_groups && is_exact && !gpu.is_amd()
 }
 
 /// The 16-bit type that holds x, and a weight that is not packed, exactly.

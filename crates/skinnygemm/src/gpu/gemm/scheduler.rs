@@ -35,6 +35,8 @@ pub(crate) struct Schedule {
     pub split: u32,
     /// The chains of steps that a block sums apart from one another.
     pub chains: u32,
+    /// The teams of warps that take those side by side.
+    pub teams: u32,
     pub raster: Raster,
     /// The most blocks, where those are persistent.
     pub most_blocks: Option<u32>,
@@ -71,7 +73,7 @@ impl Schedule {
             _ => (m.div_ceil(size), m.div_ceil(size) as f64),
         };
         let tiles = [all_strips(problem).div_ceil(strips as usize), along_m];
-        Self { strips, tokens, tiles, live_tiles, steps: 0, split: 1, chains: 1, raster, most_blocks: None }
+        Self { strips, tokens, tiles, live_tiles, steps: 0, split: 1, chains: 1, teams: 1, raster, most_blocks: None }
     }
 
     /// The blocks that it takes for each to have one work tile.
@@ -108,6 +110,7 @@ impl Schedule {
             kTileStrips: self.strips,
             kTileTokens: self.tokens,
             kChains: self.chains,
+            kTeams: self.teams,
             kMostSplit: if is_fixed { self.split } else { MOST_SPLIT },
             kFixedSplit: is_fixed,
             kPersistent: self.most_blocks.is_some(),

@@ -30,13 +30,14 @@ constants! {
         slot: Slot,
         /// What TMA brings to one stage.
         kStageBytes: u32,
-        /// `[warp][span][token]`: the scales of x's groups in one step.
+        /// `[warp][span][token]`: the scales of x's groups in one step. A fused prologue has `[chunk][token][group]`.
         XScales: Region,
         /// `[stage][full, empty]`: the mbarriers of the stages. The skinny kernel has one, at `staging_at`.
         Barriers: Region,
         /// `[token][row]`: f32 sums on their way to the epilogue. Except in the skinny kernel, from `staging_at`.
         Sums: Region,
-        /// `[run][part][sender]`, from `staging_at`: the sums that the blocks of a cluster send to this one.
+        /// From `staging_at`: the sums that the blocks of a cluster send to this one. It is `[run][part][sender]` in the
+        /// skinny kernel, and otherwise `[token][row]`, just behind its mbarrier.
         Inbox: Region,
         /// `[warpgroup][box][token]`, from `staging_at`: lines of the result for TMA to store.
         OutBoxes: Region,
@@ -54,6 +55,15 @@ constants! {
         Items: Region,
         /// `[pair][chain][row]`, from `terms_at`: f32 sums that wait for the sum over the experts.
         Terms: Region,
+        /// `[chunk][token][line]`, from `resident_at`, as are the next two: the caller's x, which is normalized in place.
+        /// `X` is then the same, or the codes of each chunk, or one gathered step in each warp's own memory.
+        Given: Region,
+        /// `[chunk][vector][lane]`: the gain.
+        Gains: Region,
+        /// `[squares, peak][token][chunk]`: what a whole row's norm and scale are made of.
+        OfChunks: Region,
+        /// `[stage][column]`, in a warp's own memory: the columns of x that an act-order weight meets.
+        Order: Region,
         /// `[share][token][row]`: each lane's share of the sums of the SIMT kernel.
         Partials: Region,
         /// `[part][token][row]`: the whole sums of the SIMT kernel.
@@ -86,6 +96,7 @@ pub(crate) struct Memory {
     pub warp_pitch: u32,
     pub staging_at: u32,
     pub terms_at: u32,
+    pub resident_at: u32,
 }
 
 /// Puts a layout into a stub as the struct `Smem`.

@@ -4,12 +4,12 @@ use super::config::TileConstants;
 use super::launcher::Launch;
 use super::mainloop::{Mainloop, Scaling};
 use super::scheduler::{Blocks, MOST_SPLIT, Raster, Schedule, all_strips};
-use super::shared_layout::{Memory, Slot};
+use super::shared_layout::{self, LINE_BYTES, Memory, SharedLayout, Slot, VECTOR_BYTES};
 use super::skinny::Order;
-use crate::jit::Source;
+use crate::jit::{Region, Source};
 use crate::ops::Problem;
 use crate::plan::Config;
-use crate::weight::Element;
+use crate::weight::{Element, STRIP_ROWS};
 
 /// Each needs an instruction of its own in `arch/nvidia/hopper.h`.
 const TOKENS: [u32; 10] = [8, 16, 32, 48, 64, 96, 128, 160, 192, 256];
@@ -17,14 +17,19 @@ const WARPS: [u32; 4] = [4, 8, 12, 16];
 const STRIPS: [u32; 2] = [1, 2];
 const BLOCKS_PER_SM: [u32; 2] = [1, 2];
 const SPLITS: [u32; 7] = [1, 2, 3, 4, 5, 6, MOST_SPLIT];
-/// The tokens whose f32 sums a lone block passes through shared memory at a time.
+/// Each team reads an x of its own, so larger tiles would be short of stages.
+const MOST_TEAM_TOKENS: u32 = 128;
+/// The tokens whose f32 sums a block passes through shared memory at a time. A lone block's stages are in use again
+/// while it stores, and a cluster's are not.
 const CHUNK_TOKENS: u32 = 32;
+const CLUSTER_CHUNK_TOKENS: u32 = 64;
 
 #[derive(Clone, Copy)]
 pub(crate) struct Tile {
     pub mainloop: Mainloop,
-    /// The warps that multiply. Each has strips of its own.
+    /// The warps that multiply, and the teams among them, which split K. In a team, each warp has strips of its own.
     pub warps: u32,
+    pub teams: u32,
     pub tokens: u32,
     /// The blocks of a cluster, which split K.
     pub split: u32,
@@ -32,7 +37,7 @@ pub(crate) struct Tile {
     pub blocks_per_sm: u32,
     /// The order of a batch-invariant call.
     pub order: Option<Order>,
-    /// The stages of the ring of weights, and the tokens whose results pass through shared memory at a time.
+    /// The stages of a ring of weights, and the tokens whose results pass through shared memory at a time.
     pub stages: u32,
     pub chunk_tokens: u32,
     /// `None` for the multistage kernel.
@@ -83,20 +88,21 @@ impl Tile {
                 for (warps, blocks_per_sm) in WARPS.into_iter().flat_map(|warps| BLOCKS_PER_SM.map(|it| (warps, it))) {
                     let mainloop = Mainloop { scaling, strips, ..mainloop };
                     let splits = SPLITS.into_iter().filter(|&split| order.is_none_or(|order| order.split == split));
-                    for split in splits {
-                        // A lone block's stages are in use again while it stores, and a cluster's are not.
-                        let (stages, chunk_tokens, specialized) =
-                            (0, if split > 1 { tokens } else { tokens.min(CHUNK_TOKENS) }, None);
+                    let teams = || (1..=warps / 4).filter(|teams| warps.is_multiple_of(4 * teams));
+                    for (split, teams) in splits.flat_map(|split| teams().map(move |teams| (split, teams))) {
+                        let chunk_tokens =
+                            tokens.min(if split * teams > 1 { CLUSTER_CHUNK_TOKENS } else { CHUNK_TOKENS });
                         let shape = Self {
                             mainloop,
                             warps,
+                            teams,
                             tokens,
                             split,
                             blocks_per_sm,
                             order,
-                            stages,
+                            stages: 0,
                             chunk_tokens,
-                            specialized,
+                            specialized: None,
                         };
                         all.extend(Some(shape).filter(Self::is_useful));
                     }
@@ -112,31 +118,47 @@ impl Tile {
         let (Mainloop { problem, gpu, .. }, blocks) = (&self.mainloop, self.blocks());
         (self.strips() == 4 || (self.strips() as usize) < all_strips(problem) + 4)
             && (self.split == 1 || self.order.is_some() || (gpu.has_clusters() && blocks.busiest <= blocks.room))
-            && (self.split == 1 || problem.routed.is_none())
+            && (self.split * self.teams == 1 || problem.routed.is_none())
+            && (self.teams == 1
+                || (self.order.is_none() && self.tokens <= MOST_TEAM_TOKENS && blocks.busiest <= blocks.room))
             && self.schedule().block_tiles() <= i32::MAX as usize
     }
 
     /// With steps of 128 columns if `is_long` or if rows of bytes need them, and otherwise of 64. It is `None` where
-    /// that leaves a block of the cluster fewer than two steps.
+    /// that leaves a team of the cluster fewer than two steps.
     pub(crate) fn with_step(&self, is_long: bool) -> Option<Self> {
         let own = if is_long || self.mainloop.has_rows_of_bytes() { 128 } else { 64 };
         let mainloop = Mainloop { step: self.order.map_or(own, |order| order.step), ..self.mainloop };
-        let has_steps = self.split == 1 || self.order.is_some() || self.split * 2 <= mainloop.steps();
+        let has_steps =
+            self.split * self.teams == 1 || self.order.is_some() || self.split * self.teams * 2 <= mainloop.steps();
         has_steps.then_some(Self { mainloop, ..*self })
     }
 
     /// The strips of a work tile.
     pub(crate) fn strips(&self) -> u32 {
-        self.warps * self.mainloop.strips
+        self.warps / self.teams * self.mainloop.strips
+    }
+
+    /// [`SharedLayout::Sums`] and [`SharedLayout::Inbox`], and the bytes of both.
+    pub(crate) fn staging(&self) -> (SharedLayout, u32) {
+        let sums = shared_layout::sums(self.chunk_tokens, self.teams * self.strips());
+        // One kernel serves clusters of every size.
+        let tokens = if self.split > 1 { self.tokens + MOST_SPLIT - 1 } else { 0 };
+        let start = (sums.end + VECTOR_BYTES).next_multiple_of(LINE_BYTES);
+        let inbox = Region::new(start, [tokens, self.strips() * STRIP_ROWS as u32], 4);
+        (
+            SharedLayout { Sums: sums, Inbox: inbox, ..Default::default() },
+            if self.split > 1 { inbox.end } else { sums.end },
+        )
     }
 
     /// Where copies do not run in the background, a block gains nothing from having several work tiles.
     pub(crate) fn schedule(&self) -> Schedule {
         let Mainloop { problem, gpu, .. } = &self.mainloop;
         let most_blocks = (self.split == 1 && gpu.has_cp_async()).then_some(gpu.multiprocessors * self.blocks_per_sm);
-        let (split, chains) = (self.split, self.order.map_or(1, |order| order.warps));
+        let (split, teams, chains) = (self.split, self.teams, self.order.map_or(self.teams, |order| order.warps));
         let whole = Schedule::new(problem, self.strips(), self.tokens, Raster::Bands);
-        Schedule { steps: self.mainloop.steps(), split, chains, most_blocks, ..whole }
+        Schedule { steps: self.mainloop.steps(), split, chains, teams, most_blocks, ..whole }
     }
 
     pub(crate) fn blocks(&self) -> Blocks {
@@ -152,9 +174,8 @@ impl Tile {
         let Self { warps, tokens, split, blocks_per_sm, mainloop: Mainloop { strips, scaling, .. }, .. } = *self;
         let [specialized, rounds] = [self.specialized.is_some(), scaling == Scaling::Rounded].map(u32::from);
         let sizes = [("specialized", specialized), ("tokens", tokens), ("warps", warps), ("strips", strips)];
-        Config(
-            sizes.into_iter().chain([("split", split), ("blocks_per_sm", blocks_per_sm), ("rounds", rounds)]).collect(),
-        )
+        let more = [("split", split), ("blocks_per_sm", blocks_per_sm), ("rounds", rounds)];
+        Config(sizes.into_iter().chain(more).chain(self.specialized.map(|_| ("teams", self.teams))).collect())
     }
 
     /// Completes the launch of either kernel. `early` stages of the weight are read before the grid dependency wait.

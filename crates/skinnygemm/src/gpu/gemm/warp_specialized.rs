@@ -17,6 +17,7 @@ const LEAST_STAGES: u32 = 3;
 const MOST_STAGES: u32 = 12;
 /// With fewer stages than this, it is better to store the result in halves and have another.
 const ENOUGH_STAGES: u32 = 5;
+/// Of a whole block. Each team has at least one.
 const EARLY_STAGES: u32 = 2;
 /// Beside its second set of accumulators, the loop of overlapped spans needs this many registers fewer.
 const OVERLAP_SAVING: u32 = 8;
@@ -38,7 +39,8 @@ pub(crate) fn fitted(shape: &Tile) -> Option<WarpSpecialized> {
     let with_chunks = |chunk_tokens| {
         let with = |stages| Tile { stages, chunk_tokens, specialized: Some(own), ..tile };
         let fits = |tile: &Tile| memory(tile).bytes <= it.gpu.block_shared_bytes(tile.blocks_per_sm);
-        (LEAST_STAGES..=MOST_STAGES).rev().map(with).find(fits)
+        // While a team waits for a stage, another has work.
+        (LEAST_STAGES - u32::from(tile.teams > 2)..=MOST_STAGES / tile.teams).rev().map(with).find(fits)
     };
     let whole = with_chunks(if own.stores_by_tma { tokens } else { tile.chunk_tokens });
     let halves = (own.stores_by_tma && tokens.is_multiple_of(32)).then(|| with_chunks(tokens / 2)).flatten();
@@ -50,17 +52,17 @@ pub(crate) fn fitted(shape: &Tile) -> Option<WarpSpecialized> {
 fn specialize(tile: &Tile, stores_by_tma: bool) -> Option<Specialized> {
     let it = &tile.mainloop;
     // Each quarter of a multiprocessor has registers of its own.
-    let even_share = it.gpu.registers() / 4 / 32 / ((tile.warps + 1) * tile.blocks_per_sm).div_ceil(4) / 8 * 8;
+    let even_share = it.gpu.registers() / 4 / 32 / ((tile.warps + tile.teams) * tile.blocks_per_sm).div_ceil(4) / 8 * 8;
     let (producer_warps, consumer_registers, producer_registers) = match (tile.warps, tile.blocks_per_sm) {
         (8, 1) => (4, 240, 24),
         (12, 1) => (4, 160, 32),
         (16, 1) => (4, 112, 24),
-        _ => (1, even_share.min(Gpu::MOST_THREAD_REGISTERS), 0),
+        _ => (tile.teams, even_share.min(Gpu::MOST_THREAD_REGISTERS), 0),
     };
     let spare = consumer_registers.checked_sub(registers(tile, stores_by_tma))?;
     let (operands, units) = (4 * it.slices() / it.spans(), it.strips * it.spans());
     let lookahead = match it.scaling {
-        Scaling::Last | Scaling::Rounded => 0,
+        Scaling::Last | Scaling::Rounded | Scaling::Folded => 0,
         _ if units == 1 && it.problem.x_group.is_none() && spare + OVERLAP_SAVING >= operands + tile.tokens / 2 => 2,
         // The assembler would serialize the `wgmma` of a lone span whose 16-bit operands are read ahead.
         Scaling::Spans => (spare >= operands && (it.bytes || units > 1)).into(),
@@ -74,9 +76,9 @@ fn registers(tile: &Tile, stores_by_tma: bool) -> u32 {
     let codes = format.map_or(0, |_| it.step * it.problem.weight.bits() as u32 / 64);
     let main_loop = match it.scaling {
         Scaling::Spans => (it.strips + 1) * sums + 4 * it.slices() + if it.bytes { 0 } else { codes / 2 },
-        Scaling::Last | Scaling::Rounded => it.strips * (sums + 4 * it.slices() + codes / 2),
+        Scaling::Last | Scaling::Rounded | Scaling::Folded => it.strips * (sums + 4 * it.slices() + codes / 2),
     };
-    let staging = if tile.split > 1 { 72 + it.strips * (sums / 2 + 24) } else { 40 + it.strips * sums };
+    let staging = (40 + it.strips * sums).max(if tile.split > 1 { 64 } else { 0 });
     let extras = [
         (it.spans() > 2, 8),
         (format.is_some_and(|it| it.is_asymmetric()), 8),
@@ -123,7 +125,9 @@ fn tma_operands(tile: &Tile) -> Option<TmaOperands> {
     // Sorted rows have no residual, and a gate needs both of its strips in one warp.
     let stays_in_registers =
         !problem.fused || (is_sorted && !problem.interleaved && it.strips.is_multiple_of(problem.parts() as u32));
-    let is_plain = tile.split == 1 && stays_in_registers && problem.bias.is_none_or(|bias| bias.row_stride == Some(0));
+    let is_plain = tile.split * tile.teams == 1
+        && stays_in_registers
+        && problem.bias.is_none_or(|bias| bias.row_stride == Some(0));
     // `stmatrix` takes two fragments of 16-bit results.
     let has_shape = tile.tokens.is_multiple_of(16) && problem.out.dtype.size() == 2 && outputs.is_multiple_of(8);
     let box_rows = if is_sorted { GPU_ROW_UNIT as u32 } else { tile.chunk_tokens };
@@ -134,18 +138,18 @@ fn tma_operands(tile: &Tile) -> Option<TmaOperands> {
 
 /// A block with one work tile stages its results in the place of its stages.
 fn memory(tile: &Tile) -> Memory {
-    let (Tile { mainloop: it, warps, tokens, stages, .. }, parts) = (tile, tile.mainloop.problem.halves() as u32);
-    let mut l = SharedLayout { slot: Slot::of_boxes(it, tile.strips() / parts), ..Default::default() };
-    l.X = Region::new(0, [*stages, it.x_lines(), *tokens], LINE_BYTES).swapping(1, 2);
-    l.Slots = Region::new(l.X.end, [*stages, parts], l.slot.bytes());
+    let (Tile { mainloop: it, warps, tokens, .. }, parts) = (tile, tile.mainloop.problem.halves() as u32);
+    let (stages, (staging, staged)) = (tile.teams * tile.stages, tile.staging());
+    let mut l = SharedLayout { slot: Slot::of_boxes(it, tile.strips() / parts), ..staging };
+    l.X = Region::new(0, [stages, it.x_lines(), *tokens], LINE_BYTES).swapping(1, 2);
+    l.Slots = Region::new(l.X.end, [stages, parts], l.slot.bytes());
     l.kStageBytes = l.X.pitches[0] + parts * l.slot.planes().iter().map(|plane| plane.end - plane.start).sum::<u32>();
     l.XScales = shared_layout::x_scales(l.Slots.end, it, *warps, *tokens);
     l.OutBoxes =
         Region::new(0, [warps / 4, it.strips.div_ceil(it.problem.parts() as u32), tile.chunk_tokens], LINE_BYTES);
     l.TokenScales = Region::new(l.OutBoxes.end, [warps / 4, *tokens], 4);
-    l.Sums = shared_layout::sums(tile.chunk_tokens, tile.strips());
-    let staged = if tile.specialized.is_some_and(|own| own.stores_by_tma) { l.TokenScales.end } else { l.Sums.end };
-    l.Barriers = Region::new(l.XScales.end.max(staged), [*stages, 2], MBARRIER_BYTES);
+    let staged = if tile.specialized.is_some_and(|own| own.stores_by_tma) { l.TokenScales.end } else { staged };
+    l.Barriers = Region::new(l.XScales.end.max(staged), [stages, 2], MBARRIER_BYTES);
     let behind = l.Barriers.end.next_multiple_of(SWIZZLE_ALIGNMENT);
     let staging_at = if tile.schedule().has_one_tile_each() { 0 } else { behind };
     Memory { bytes: l.Barriers.end.max(staging_at + staged), layout: l, staging_at, ..Memory::default() }
@@ -154,6 +158,9 @@ fn memory(tile: &Tile) -> Memory {
 impl Tiling for WarpSpecialized {
     fn launch(&self) -> Launch {
         let names = ["gemm/warp_specialized.h", "warp_specialized", "TmaArgs"];
-        Launch { tma: tma_operands(&self.0), ..self.0.launch_of(names, EARLY_STAGES, memory(&self.0)) }
+        Launch {
+            tma: tma_operands(&self.0),
+            ..self.0.launch_of(names, EARLY_STAGES.div_ceil(self.0.teams), memory(&self.0))
+        }
     }
 }

@@ -10,6 +10,7 @@ use crate::dtype::DType::{self, *};
 use crate::error::{Result, ensure, error};
 use crate::limits::MOST_SIZE;
 use crate::ops::common::{Output, Scale, check_device, check_place, check_type};
+use crate::ops::norm::RmsNorm;
 use crate::ops::pieces::{Batch, narrow};
 use crate::tensor::{Device, Dims, View};
 use crate::weight::{Format, Scaling};
@@ -29,6 +30,7 @@ pub(crate) struct Operands<'a> {
     pub x_group_size: Option<usize>,
     pub weight_scale: Option<Scale<'a>>,
     pub out_scale: Option<Scale<'a>>,
+    pub rms_norm: Option<RmsNorm<'a>>,
     pub quantize_x: Option<Format>,
     pub activation: Option<Activation>,
     pub residual: Option<View<'a>>,
@@ -79,6 +81,7 @@ impl<'a> Operands<'a> {
             x_group_size,
             weight_scale,
             out_scale,
+            rms_norm: None,
             quantize_x: None,
             activation: None,
             residual: None,
@@ -159,6 +162,7 @@ impl<'a> Operands<'a> {
             ("x", Some(&self.x)),
             ("weight", Some(&weight)),
             ("bias", self.bias.as_ref()),
+            ("rms_norm", self.rms_norm.as_ref().map(|it| &it.gain)),
             ("x_scale", x_scale),
             ("weight_scale", weight_scale),
             ("out_scale", out_scale),
@@ -223,10 +227,12 @@ impl<'a> Operands<'a> {
     pub(crate) fn check(&self, out: Option<&View<'_>>) -> Result<Call<'a>> {
         let is_act_order = matches!(self.weight.0, Source::Owned(weight) if weight.format().is_act_order());
         // A call is large, so the usual one is returned without being moved.
-        if self.quantize_x.is_none() && !is_act_order {
+        if self.rms_norm.is_none() && self.quantize_x.is_none() && !is_act_order {
             return self.check_as_given(out);
         }
-        self.check_as_given(out).map(|call| call.with_prologue(self.quantize_x))
+        let call = self.check_as_given(out)?;
+        let norm = self.rms_norm.as_ref().map(|it| it.check(&self.x)).transpose()?;
+        Ok(call.with_prologue(norm.map(|it| it.gain), self.quantize_x))
     }
 
     /// The call with the caller's own x, whatever must happen to that first.
@@ -277,6 +283,7 @@ impl<'a> Operands<'a> {
             residual,
             invariant,
             prologue,
+            fused: None,
             out,
             routed: None,
             next_codes: None,

@@ -116,6 +116,11 @@ impl MatrixClass {
         self.has_contiguous_rows() && self.has_full_alignment()
     }
 
+    /// Whether rows of this many columns also end with a whole vector.
+    pub(crate) fn has_whole_vectors(&self, columns: usize) -> bool {
+        self.has_vector_rows() && (columns * self.dtype.size()).is_multiple_of(Self::FULL_ALIGNMENT)
+    }
+
     /// The reason to give where rows must be contiguous.
     pub(crate) fn require_contiguous_rows(&self, name: &str) -> Result<(), String> {
         if self.has_contiguous_rows() {

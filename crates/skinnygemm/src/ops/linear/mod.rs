@@ -15,7 +15,7 @@ mod weight_ref;
 
 pub(crate) use activation::Curve;
 pub use activation::{Activation, Swiglu};
-pub(crate) use call::{Call, CallWeight};
+pub(crate) use call::{Call, CallWeight, FusedCall};
 pub(crate) use check::Operands;
 pub(super) use check::{INPUTS, check_addend, is_same_view};
 pub(crate) use matrix::{Matrix, MatrixClass};

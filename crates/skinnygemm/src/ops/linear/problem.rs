@@ -61,6 +61,8 @@ pub(crate) struct Problem {
     pub x_group: Option<usize>,
     /// Whether there is an activation or a residual.
     pub fused: bool,
+    /// Whether the epilogue's operands are as in the usual call: see [`Call::has_usual_operands`](super::Call::has_usual_operands).
+    pub has_usual_operands: bool,
     /// Whether the activation makes one output of two rows.
     pub gated: bool,
     /// Whether those two rows are neighbours.
@@ -69,7 +71,7 @@ pub(crate) struct Problem {
     pub routed: Option<Routed>,
     /// Whether the order of summation must not depend on M.
     pub invariant: bool,
-    /// What must first happen to the caller's x. The planner queues each step as a launch just before the kernel.
+    /// What must first happen to the caller's x. A kernel may fuse that.
     pub prologue: Prologue,
     pub out: MatrixClass,
 }
@@ -89,6 +91,7 @@ impl Problem {
             scaled_per_tensor: true,
             x_group: None,
             fused,
+            has_usual_operands: true,
             gated,
             interleaved: false,
             routed: None,

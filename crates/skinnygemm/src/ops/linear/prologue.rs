@@ -9,6 +9,8 @@ use crate::weight::{Element, Format, Scaling};
 /// One thing that happens to x. It is shown as the copy that it makes when it is a launch of its own.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) enum Step {
+    /// Divides each row by its root mean square, and multiplies it by a gain of this type.
+    Normalize(DType),
     /// Turns x into codes and scales of this format.
     Quantize(Format),
     /// Multiplies each group of this many columns by its scale, into f32, because a gather would tear the groups apart.
@@ -22,6 +24,7 @@ pub(crate) enum Step {
 impl fmt::Display for Step {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         match self {
+            Step::Normalize(_) => f.write_str("x, normalized"),
             Step::Quantize(format) => write!(f, "x, quantized to {format}"),
             Step::ApplyScales(_) => f.write_str("x times its scales, to f32"),
             Step::Gather => f.write_str("x, into the order of the weight's groups"),
@@ -63,23 +66,37 @@ impl Quantizer {
 /// It is kept small, because every call copies and hashes it as part of the key of the plan cache.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub(crate) struct Prologue {
+    gain: Option<DType>,
     quantize: Option<Quantizer>,
     apply_scales: Option<NonZeroU32>,
     gather: bool,
     sort: bool,
+    plain_x: Option<DType>,
 }
 
 impl Prologue {
-    pub(crate) const NONE: Self = Self { quantize: None, apply_scales: None, gather: false, sort: false };
+    pub(crate) const NONE: Self =
+        Self { gain: None, quantize: None, apply_scales: None, gather: false, sort: false, plain_x: None };
 
     /// Adds a step. A format to quantize to must have been checked as `quantize_x` is.
     pub(super) fn with(self, step: Step) -> Self {
         match step {
+            Step::Normalize(gain) => Self { gain: Some(gain), ..self },
             Step::Quantize(format) => Self { quantize: Some(Quantizer::of(format)), ..self },
             Step::ApplyScales(group) => Self { apply_scales: Some(narrow(group)), ..self },
             Step::Gather => Self { gather: true, ..self },
             Step::Sort => Self { sort: true, ..self },
         }
+    }
+
+    /// The type of the caller's x, if a kernel may do the steps itself. That x and the gain are then whole, aligned
+    /// vectors, and one stride leads from row to row.
+    pub(crate) fn plain_x(&self) -> Option<DType> {
+        self.plain_x
+    }
+
+    pub(crate) fn with_plain_x(self, dtype: Option<DType>) -> Self {
+        Self { plain_x: dtype.filter(|_| !self.is_empty()), ..self }
     }
 
     /// Whether x is multiplied as the caller gave it.
@@ -91,9 +108,15 @@ impl Prologue {
     pub(crate) fn steps(self) -> impl Iterator<Item = Step> {
         let quantize = self.quantize.map(|quantizer| Step::Quantize(quantizer.format()));
         let apply_scales = self.apply_scales.map(|group| Step::ApplyScales(group.get() as usize));
-        [quantize, apply_scales, self.gather.then_some(Step::Gather), self.sort.then_some(Step::Sort)]
-            .into_iter()
-            .flatten()
+        [
+            self.gain.map(Step::Normalize),
+            quantize,
+            apply_scales,
+            self.gather.then_some(Step::Gather),
+            self.sort.then_some(Step::Sort),
+        ]
+        .into_iter()
+        .flatten()
     }
 }
 
@@ -104,7 +127,13 @@ mod tests {
     #[test]
     fn steps_come_back_whole_and_in_their_order() {
         for name in ["int8", "int8-tensor", "fp8-tensor-sbf16", "e5m2-g1073741824-se8m0"] {
-            let steps = [Step::Quantize(name.parse().unwrap()), Step::ApplyScales(32), Step::Gather, Step::Sort];
+            let steps = [
+                Step::Normalize(DType::F16),
+                Step::Quantize(name.parse().unwrap()),
+                Step::ApplyScales(32),
+                Step::Gather,
+                Step::Sort,
+            ];
             let prologue = steps.into_iter().rfold(Prologue::NONE, Prologue::with);
             assert_eq!(Vec::from_iter(prologue.steps()), steps);
         }

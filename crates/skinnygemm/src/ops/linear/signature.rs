@@ -32,6 +32,8 @@ pub struct Traits {
     pub gated: bool,
     /// The rows of the gate alternate with their partners.
     pub interleaved: bool,
+    /// x gets an RMS norm, with a gain of its own type, and is not quantized.
+    pub normed: bool,
     /// The `batch_invariant` option.
     pub invariant: bool,
     /// The weight is a stack, and this is one projection of a call on experts.
@@ -39,7 +41,7 @@ pub struct Traits {
 }
 
 impl Traits {
-    fn flags(&mut self) -> [(&'static str, &mut bool); 8] {
+    fn flags(&mut self) -> [(&'static str, &mut bool); 9] {
         [
             ("borrowed", &mut self.borrowed),
             ("bias", &mut self.bias),
@@ -48,6 +50,7 @@ impl Traits {
             ("fused", &mut self.fused),
             ("gated", &mut self.gated),
             ("interleaved", &mut self.interleaved),
+            ("normed", &mut self.normed),
             ("invariant", &mut self.invariant),
         ]
     }
@@ -132,6 +135,7 @@ impl Signature {
             fused: problem.fused && !problem.gated && !summed,
             gated: problem.gated,
             interleaved: problem.interleaved,
+            normed: problem.x.dtype.size() > 1 && problem.prologue.steps().any(|it| matches!(it, Step::Normalize(_))),
             invariant: problem.invariant,
             routes,
         };
@@ -173,6 +177,12 @@ impl Signature {
         ensure!(!traits.borrowed || borrowed.is_some(), InvalidType, "a weight in {format} cannot be borrowed");
         ensure!(!traits.gated || n.is_multiple_of(2), InvalidArgument, "a gated call needs an even N, not {n}");
         ensure!(traits.gated || !traits.interleaved, InvalidArgument, "only a gated call can be interleaved");
+        let can_be_normed = self.dtype.size() > 1 && traits.routes.is_none();
+        ensure!(
+            can_be_normed || !traits.normed,
+            InvalidArgument,
+            "neither an x of one byte nor a call on experts can be normed"
+        );
         let Some(routes @ Routes { experts, top_k, summed, .. }) = traits.routes else { return Ok(()) };
         ensure!(
             DType::COMPUTE.contains(&self.out_dtype),
@@ -218,6 +228,8 @@ impl Signature {
         let many_scales =
             summed || traits.row_scales || traits.x_group.is_some() || (format.has_global_scale() && !traits.borrowed);
         let out = class(out_dtype, m, if traits.gated { n / 2 } else { n });
+        let steps = [traits.normed.then_some(Step::Normalize(dtype)), format.is_act_order().then_some(Step::Gather)];
+        let (x, prologue) = (class(dtype, m, k), steps.into_iter().flatten().fold(Prologue::NONE, Prologue::with));
         Ok(Problem {
             bias: traits.bias.then(|| class(if dtype.size() == 1 { DType::BF16 } else { dtype }, 1, n)),
             scaled: traits.scales || many_scales,
@@ -228,8 +240,8 @@ impl Signature {
             interleaved: traits.interleaved,
             routed,
             invariant: traits.invariant,
-            prologue: if format.is_act_order() { Prologue::NONE.with(Step::Gather) } else { Prologue::NONE },
-            ..Problem::plain(self.sizes, class(dtype, m, k), weight, out)
+            prologue: prologue.with_plain_x(x.has_whole_vectors(k).then_some(dtype)),
+            ..Problem::plain(self.sizes, x, weight, out)
         })
     }
 }

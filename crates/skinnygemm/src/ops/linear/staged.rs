@@ -34,8 +34,15 @@ fn staged_matrix(dtype: DType, rows: usize, columns: usize) -> Matrix {
 
 impl Call<'_> {
     /// Works out the prologue of a call that has the caller's x, and puts in its place the x that the steps will leave.
-    pub(super) fn with_prologue(mut self, quantize: Option<Format>) -> Self {
-        let Self { m, k, .. } = self;
+    pub(super) fn with_prologue(mut self, gain: Option<Matrix>, quantize: Option<Format>) -> Self {
+        let (m, k, given) = (self.m, self.k, self.x.class());
+        let is_plain = given.row_stride.is_some()
+            && given.has_whole_vectors(k)
+            && gain.iter().all(|gain| gain.class().has_whole_vectors(k));
+        if let Some(gain) = gain {
+            self.x = staged_matrix(self.x.dtype, m, k);
+            self.prologue = self.prologue.with(Step::Normalize(gain.dtype));
+        }
         if let Some(format) = quantize {
             let (rows, groups) = (if format.scaling() == Some(Scaling::Tensor) { 1 } else { m }, format.groups(k));
             let scales = staged_matrix(format.scale_type().unwrap_or(DType::F32), rows, groups);
@@ -55,6 +62,7 @@ impl Call<'_> {
             self.k = weight.stored_k();
             self.x = staged_matrix(self.x.dtype, m, self.k);
         }
+        self.prologue = self.prologue.with_plain_x(is_plain.then_some(given.dtype));
         self
     }
 

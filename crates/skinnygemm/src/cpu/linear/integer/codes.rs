@@ -46,7 +46,7 @@ pub(super) struct Form {
 impl Form {
     pub(super) fn of(format: Format) -> Self {
         let (zero, step) = match Unpacking::of(format.element()).expect("the kernel declines other elements") {
-            Unpacking::Fp4 => (Fp4::BYTES[0].into(), 0.5),
+            Unpacking::Fp4 => (Fp4::BYTES[0].into(), Fp4::STEP),
             Unpacking::Nibbles | Unpacking::FiveBits | Unpacking::SixBits | Unpacking::Whole => {
                 (if format.is_asymmetric() { 1 } else { format.middle_code().into() }, 1.0)
             }
@@ -61,6 +61,8 @@ pub(super) trait Code {
     /// In a tile of eight columns.
     const WORDS: usize = 1;
     const HIGH_BITS: usize = 0;
+    /// What one step of a byte is worth.
+    const STEP: f32 = 1.0;
 
     /// The two quads of a tile.
     ///
@@ -120,6 +122,7 @@ impl Fp4 {
 
 impl Code for Fp4 {
     const MOST: u32 = 24;
+    const STEP: f32 = 0.5;
 
     #[inline(always)]
     unsafe fn quads<S: Bytes>(simd: S, strips: &Strips<2>, v: usize, tile: usize) -> [S::Vector; 2] {

@@ -95,8 +95,9 @@ pub(super) unsafe fn write<S: Lanes>(
                 let scale =
                     call.scales.x_group.map_or(1.0, |size| factor_at(scales, token, (first + columns.start) / size));
                 let sum: i32 = plane.bytes[columns].iter().map(|&byte| i32::from(byte)).sum();
+                // The step multiplies the sum instead, as half of a subnormal scale would lose a bit.
                 (plane.starts[run], plane.units[run], plane.totals[run]) =
-                    (-sum * form.zero, scale * form.step, sum as f32 * scale);
+                    (-sum * form.zero, scale, sum as f32 * scale);
             }
         } else {
             let mut values = [0.0; MOST_COLUMNS];

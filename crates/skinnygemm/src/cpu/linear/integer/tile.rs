@@ -185,7 +185,8 @@ impl Work<'_> {
                                 let low = simd.integers_to_floats(simd.add_integers(low[v], simd.shift(middle[v], 8)));
                                 simd.mul_add(simd.integers_to_floats(top[v]), simd.splat(65536.0), low)
                             }
-                            only => simd.integers_to_floats(only[0][v]),
+                            only if C::STEP == 1.0 => simd.integers_to_floats(only[0][v]),
+                            only => simd.mul(simd.integers_to_floats(only[0][v]), simd.splat(C::STEP)),
                         };
                         let (scale, total) = (*scales.add(run).cast::<S::Vector>().add(v), to.add(t).cast::<S::Vector>().add(v));
                         *total = simd.mul_add(simd.mul(sum, unit), scale, *total);
