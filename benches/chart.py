@@ -32,8 +32,10 @@ def main() -> None:
     for case, name, label, style in LINES:
         times: dict[int, list[float]] = {}
         for cell in figures["cells"]:
-            if cell["case"] == case and name in cell["us"]:
-                times.setdefault(cell["m"], []).append(cell["us"][name]["chained"])
+            # A peer counts with the fastest of its settings.
+            own = [us["chained"] for column, us in cell["us"].items() if column.split(",")[0] == name]
+            if cell["case"] == case and own:
+                times.setdefault(cell["m"], []).append(min(own))
         axes.loglog(list(times), list(map(geometric_mean, times.values())), label=label, **{"marker": "."} | style)
     batches, ticks = sorted({cell["m"] for cell in figures["cells"]}), [5, 10, 20, 50, 100, 200]
     axes.set_xticks(batches, list(map(str, batches)))

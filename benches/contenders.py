@@ -3,7 +3,7 @@
 import json
 from collections.abc import Callable
 from dataclasses import dataclass
-from functools import partial
+from functools import cache, partial
 from typing import Any
 
 import torch
@@ -59,9 +59,8 @@ def floor(of: Contender) -> Contender:
     return Contender(of.copies, lambda _, w: _core.read_only(w, w.nbytes, overlapped=True), None)
 
 
-def humming(layer: Layer, format: str, batches: list[int]) -> Contender:
+def humming_layers(layer: Layer, format: str) -> list[Any]:
     from humming.layer import HummingLayer
-    from humming.tune import get_heuristics_config
 
     def make() -> Any:
         made = HummingLayer(*layer.dense.shape, weight_config=dict(HUMMING[format][0]), torch_dtype=torch.bfloat16)
@@ -69,11 +68,21 @@ def humming(layer: Layer, format: str, batches: list[int]) -> Contender:
         made.transform()
         return made
 
-    first = make()
+    return copies_of(make, sum(it.nbytes for it in make().parameters()))
+
+
+def humming(layers: Callable[[], list[Any]], format: str, batches: list[int], dependent_launch: bool) -> Contender:
+    """Its heuristic leaves dependent launch off on Hopper, though that is often faster."""
+    from humming.tune import get_heuristics_config
+
     # Its own table of kernels, less the rows for other batches, which would take minutes to compile.
-    table = [row for row in get_heuristics_config(first.humming_config) if any(row[0] < m <= row[1] for m in batches)]
-    copies, text = copies_of(make, sum(it.nbytes for it in first.parameters())), json.dumps(table)
-    return Contender(copies, lambda x, w: w(x, tuning_config=text), HUMMING[format][1])
+    table = [
+        (least, most, tuning | {"use_pdl": True} if dependent_launch else tuning)
+        for least, most, tuning in get_heuristics_config(layers()[0].humming_config)
+        if any(least < m <= most for m in batches)
+    ]
+    text = json.dumps(table)
+    return Contender(layers(), lambda x, w: w(x, tuning_config=text), HUMMING[format][1])
 
 
 def torch_int4(layer: Layer) -> Contender:
@@ -88,7 +97,9 @@ def torch_int4(layer: Layer) -> Contender:
 def weight_only(format: str, layer: Layer, batches: list[int]) -> Field:
     own = ours(layer.int4()) if format == "int4" else quantized(layer, format)
     field: Field = {"floor": partial(floor, own), "ours": lambda: own}
-    field["Humming"] = partial(humming, layer, format, batches)
+    layers = cache(partial(humming_layers, layer, format))
+    for name, dependent_launch in [("Humming", False), ("Humming, PDL", True)]:
+        field[name] = partial(humming, layers, format, batches, dependent_launch)
     more: dict[str, Field] = {
         "int4": {"PyTorch": partial(torch_int4, layer)},
         "fp8": {"ours, FNUZ": partial(quantized, layer, "e4m3fnuz")},

@@ -87,6 +87,22 @@ def swiglu() -> None:
     report.print_table(["swiglu: µs, fused / apart", *(f"M = {m}" for m in GATED_BATCHES)], rows)
 
 
+def norm() -> None:
+    added: dict[int, list[list[float]]] = {m: [] for m in (1, 4, 8, 16)}
+    for n, k in LAYER_SHAPES:
+        layer, gain = Layer(n, k, "cuda"), (1 + torch.rand(k, device="cuda")).bfloat16()
+        plain = contenders.ours(layer.int4())
+        normed = partial(sg.linear, rms_norm=gain)
+        for m, cells in added.items():
+            x = layer.batch(m)[0]
+            exact = torch.rms_norm(x.double(), [k], gain.double(), 1e-6) @ layer.dense.double().T
+            check("rms_norm", normed(x, plain.copies[0]), exact, ROUNDING)
+            both = [chained_and_separated(partial(it, x), plain.copies) for it in (normed, plain.call)]
+            cells.append([a - b for a, b in zip(*both, strict=True)])
+    rows = ([str(m), "{:.1f} / {:.1f}".format(*np.mean(it, 0)), f"{np.max(it):.1f}"] for m, it in added.items())
+    report.print_table(["int4 with rms_norm, M", "µs more", "Worst cell"], rows)
+
+
 def int4_kinds(layer: Layer) -> dict[str, sg.Weight]:
     codes, scales, order = layer.codes, layer.scales, torch.randperm(layer.codes.shape[1], device="cuda")
     make, eights = sg.Weight.from_codes, torch.full_like(scales, 8, dtype=torch.uint8)
@@ -107,7 +123,8 @@ def kinds() -> None:
             own, values = contenders.ours(weight), torch.from_numpy(weight.dequantize()).cuda()
             more = weight.nbytes / plain.copies[0].nbytes
             found = [(timed(own, m, values), (a * more, b * more)) for m, (a, b) in zip(DECODE, base, strict=True)]
-            cells.setdefault(name, []).extend(found)
+            for m, cell in zip(DECODE, found, strict=True):
+                cells.setdefault(f"{name}, M = {m}" if weight.format.act_order else name, []).append(cell)
     rows = ([name, *ratios(pairs)] for name, pairs in cells.items())
     report.print_table(["int4 with", "Time for each byte, against plain int4", "Cells"], rows)
 
@@ -134,7 +151,9 @@ def other_models() -> None:
     report.print_table(["int4 layers of", "Share of the floor, against like layers above", "Cells"], rows)
 
 
-PARTS: dict[str, Callable[[], Any]] = {it.__name__: it for it in (small_n, invariance, swiglu, kinds, other_models)}
+PARTS: dict[str, Callable[[], Any]] = {
+    it.__name__: it for it in (small_n, invariance, swiglu, norm, kinds, other_models)
+}
 
 
 @torch.no_grad()
