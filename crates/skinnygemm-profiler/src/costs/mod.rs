@@ -32,7 +32,9 @@ mod tests {
             let stored: usize = times::read(&file(&name)).unwrap().values().map(|times| times.len()).sum();
             assert_eq!(all.iter().map(|cell| cell.candidates.len()).sum::<usize>(), stored, "{name} has stale times");
             let errors = Errors::of(&Vec::from_iter(&all), &table(card).unwrap());
-            assert!(errors.loss < 1.025 && errors.estimate < 1.07, "{name}: {errors}");
+            // The H100 has times for only some of the kernels.
+            let least = if name == "h100" { 500 } else { 1000 };
+            assert!(all.len() > least && errors.loss < 1.025 && errors.estimate < 1.07, "{name}: {errors}");
         }
     }
 
