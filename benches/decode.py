@@ -1,181 +1,163 @@
-"""Tokens per second of whole transformers models, before and after patching.
+"""Tokens per second of whole calls of transformers' `generate`, beside what a user would otherwise get.
 
-On a GPU: a model of Llama 3 8B's shape with random weights, one decode step in a CUDA graph.
-On the CPU: `generate` with a real model.
+On a GPU the models have random weights, and a published model's shape. On the CPU it is a real model.
 """
 
 import copy
-import itertools
+import multiprocessing
 import os
 import statistics
 import tempfile
 import time
-from collections.abc import Callable
-from typing import Any
+from collections.abc import Iterator
+from concurrent.futures import ProcessPoolExecutor
+from typing import Any, NamedTuple
 
 import report
 import torch
 import transformers
-from operands import GROUP
+import whole_models
+from whole_models import NEW_TOKENS, Call
 
 import skinnygemm as sg
 
-LLAMA_3_8B = {
-    "vocab_size": 128256,
-    "hidden_size": 4096,
-    "intermediate_size": 14336,
-    "num_hidden_layers": 32,
-    "num_attention_heads": 32,
-    "num_key_value_heads": 8,
-    "tie_word_embeddings": False,
-}
-CACHE_TOKENS = 512
-BATCHES = (1, 16)
-ATTENTIONS = ("sdpa", "grouped")
-OURS = ("bf16", "bf16, fused", "int4", "int4, fused")
-ROUNDS = 7
-REPLAYS = 4
+LLAMA, QWEN = whole_models.CONFIGS
+LONG = Call(prompt=8000)
+# Our runs: the model, its format, and the calls. The first of them all meets empty caches.
+OURS = [
+    (LLAMA, "int4", [Call(), Call(samples=True), Call(batch=16), LONG]),
+    (QWEN, "int4", [Call()]),
+    (LLAMA, None, [Call()]),
+]
+CPU_ROUNDS = 7
 CPU_TOKENS = 64
-# The logits of two models with the same weights differ by less than this after 32 layers in bf16. Unrelated ones: 1.4.
+# After 32 layers in bf16, two ways to the same logits differ by less than this. Unrelated ones differ by 1.4.
 MOST_ERROR = 0.25
 
 
-class TorchInt4(torch.nn.Module):
-    """A layer on PyTorch's own int4 kernel. Its groups have the codes and scales that `quantize` gives."""
+class Peer(NamedTuple):
+    """With a static cache, which makes transformers compile the step and run it from a CUDA graph."""
 
-    def __init__(self, dense: torch.Tensor) -> None:
-        super().__init__()
-        groups = dense.float().unflatten(1, (-1, GROUP))
-        least = torch.maximum(groups.amax(2) / 7, -groups.amin(2) / 8)
-        nearest = least.bfloat16()
-        scales = (nearest.view(torch.int16) + (nearest < least)).view(torch.bfloat16)
-        codes = ((groups / scales[..., None]).round() + 8).clamp(0, 15).byte().flatten(1)
-        self.codes = torch._convert_weight_to_int4pack(codes[:, ::2] << 4 | codes[:, 1::2], 8)
-        self.scales = torch.stack([scales.T, torch.zeros_like(scales.T)], dim=-1).contiguous()
-
-    def forward(self, x: torch.Tensor) -> torch.Tensor:
-        y: torch.Tensor = torch._weight_int4pack_mm(x.flatten(0, -2), self.codes, GROUP, self.scales)
-        return y.view(*x.shape[:-1], -1)
+    name: str
+    model: str
+    call: Call
 
 
-class Free(torch.nn.Module):
-    """A layer that launches nothing, which leaves the time of the rest of the model."""
-
-    def __init__(self, dense: torch.Tensor) -> None:
-        super().__init__()
-        self.result = torch.randn(max(BATCHES), 1, len(dense), dtype=dense.dtype, device=dense.device)
-
-    def forward(self, x: torch.Tensor) -> torch.Tensor:
-        return self.result[: len(x)]
+PEERS = [
+    *(Peer("bf16, compiled", LLAMA, it) for it in (Call(), Call(batch=16), LONG)),
+    *(Peer("PyTorch's int4, compiled", LLAMA, it) for it in (Call(), LONG)),
+    *(Peer(f"bf16, compiled, {it}", QWEN, Call()) for it in ("batched_mm", "grouped_mm")),
+]
 
 
-def twin(model: Any) -> Any:
-    """New modules around the same parameters."""
-    return copy.deepcopy(model, {id(parameter): parameter for parameter in model.parameters()})
+def row(name: str, model: str, call: Call, seconds: float, **more: float) -> dict[str, Any]:
+    return {"name": name, "model": model, "call": str(call), "rate": call.batch * NEW_TOKENS / seconds, **more}
 
 
-def patched(model: Any, format: str | None, fuse: bool = False) -> Any:
-    result = twin(model)
-    sg.torch.patch(result, format, fuse=fuse)
-    return result
+def busy_seconds(model: Any, call: Call) -> float:
+    """How long the GPU has any work during a call. Kernels overlap, so it is less than the sum of their times."""
+    with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CUDA]) as profile:
+        call.seconds(model)
+    events = profile.profiler.kineto_results.events()  # type: ignore[union-attr]
+    spans = sorted((it.start_ns(), it.end_ns()) for it in events if it.device_type().name == "CUDA")
+    busy = reached = 0
+    for start, end in spans:
+        busy, reached = busy + max(end - max(start, reached), 0), max(end, reached)
+    return busy / 1e9
 
 
-def swapped(model: Any, make: Callable[[torch.Tensor], torch.nn.Module]) -> Any:
-    result = twin(model)
-    for name, module in model.named_modules():
-        if isinstance(module, torch.nn.Linear):
-            result.set_submodule(name, make(module.weight))
-    return result
+def check(model: Any, call: Call) -> None:
+    """Against one pass of transformers' own forward over the same text."""
+    result = call.run(model, output_logits=True, return_dict_in_generate=True)
+    theirs = model(result.sequences[:1, :-1], logits_to_keep=NEW_TOKENS).logits[0].float()
+    error = float((torch.stack(result.logits)[:, 0] - theirs).norm() / theirs.norm())
+    if not error <= MOST_ERROR or sg.torch.generate_path(model).last_refusal:  # type: ignore[union-attr]
+        raise SystemExit(f"{call}: the logits are wrong by {error:.2f}; {sg.torch.generate_path(model)}")
 
 
-def grouped_attention(_: Any, q: Any, k: Any, v: Any, mask: Any, scaling: float, **__: Any) -> tuple[Any, None]:
-    """For one new token. The heads that share a key are its queries, where transformers copies the cache for each."""
-    queries = q.reshape(*k.shape[:2], -1, k.shape[-1])
-    return torch.nn.functional.scaled_dot_product_attention(queries, k, v, mask, scale=scaling).flatten(1)[
-        :, None
-    ], None
+def time_ours(name: str, format: str | None, calls: list[Call]) -> Iterator[dict[str, Any]]:
+    report.progress(f"{name}, {format}")
+    model = whole_models.build(name)
+    sg.torch.patch(model, format)
+    for call in calls:
+        first, seconds = call.seconds(model), call.median_seconds(model)
+        # The second call at a new length has its kernels, but no graph.
+        longer = call._replace(prompt=call.prompt + 1000 - 2000 * (call == LONG))
+        longer.seconds(model)
+        model.to(model.device)
+        new_length = longer.seconds(model) - longer.median_seconds(model)
+        check(model, call)
+        more = {"first": first, "new_length": new_length, "over_busy": seconds / busy_seconds(model, call)}
+        yield row(f"ours, {format or 'bf16'}", name, call, seconds, **more)
 
 
-def gpu_models() -> dict[str, Any]:
-    with torch.device("cuda"):
-        config = transformers.AutoConfig.for_model("llama", **LLAMA_3_8B)
-        maker: Any = transformers.AutoModelForCausalLM
-        model = maker.from_config(config, dtype=torch.bfloat16).eval()
-    ours = {name: patched(model, None if "bf16" in name else "int4", "fused" in name) for name in OURS}
-    return {"PyTorch bf16": model, "PyTorch int4": swapped(model, TorchInt4), "none": swapped(model, Free), **ours}
+@torch.no_grad()
+def time_peer(peer: Peer, all_warm: Any, turn: Any) -> list[dict[str, Any]]:
+    """In a process of its own. Peers compile side by side, and are timed one at a time."""
+    try:
+        model = (whole_models.build_on_torch_int4 if "int4" in peer.name else whole_models.build)(peer.model)
+        if "grouped_mm" in peer.name:
+            # transformers would switch to batched_mm for the steps.
+            model.set_experts_implementation = lambda *_: None
+        first = peer.call.seconds(model, cache_implementation="static")
+        peer.call.seconds(model, cache_implementation="static")
+    finally:
+        all_warm.wait()
+    with turn:
+        report.progress(f"{peer.model}, {peer.name}, {peer.call}")
+        seconds = peer.call.median_seconds(model, cache_implementation="static")
+        rows = [row(peer.name, peer.model, peer.call, seconds, first=first)]
+        if peer.call == Call() and peer.name in ("bf16, compiled", "bf16, compiled, batched_mm"):
+            rows.append(row("bf16", peer.model, peer.call, min(peer.call.seconds(model) for _ in range(2))))
+    return rows
 
 
-def decode_step(model: Any, batch: int) -> Callable[[], torch.Tensor]:
-    """Each call takes the next place of a static cache, and attends to all of it under a mask."""
-    cache = transformers.StaticCache(model.config, max_cache_len=CACHE_TOKENS)
-    tokens = torch.arange(batch, device=model.device)[:, None]
-    places, position = torch.arange(CACHE_TOKENS, device=model.device), torch.zeros_like(tokens)
-
-    def step() -> torch.Tensor:
-        mask = (places <= position)[:, None, None]
-        logits: torch.Tensor = model(tokens, attention_mask=mask, position_ids=position, past_key_values=cache).logits
-        position.add_(1)
-        return logits
-
-    return step
+def time_peers(peers: list[Peer]) -> Iterator[dict[str, Any]]:
+    context = multiprocessing.get_context("spawn")
+    with context.Manager() as manager, ProcessPoolExecutor(len(peers), context) as processes:
+        shared = manager.Barrier(len(peers)), manager.Lock()
+        for peer, job in [(it, processes.submit(time_peer, it, *shared)) for it in peers]:
+            if job.exception() is None:
+                yield from job.result()
+            else:
+                print(f"{peer.name} does not run {peer.model}: {str(job.exception())[:300]}")
 
 
-class Graph:
-    def __init__(self, model: Any, batch: int, attention: str) -> None:
-        model.config._attn_implementation = attention
-        self.step, self.graph = decode_step(model, batch), torch.cuda.CUDAGraph()
-        start = time.perf_counter()
-        self.step()
-        torch.cuda.synchronize()
-        self.first_seconds = time.perf_counter() - start
-        with torch.cuda.graph(self.graph):
-            self.logits = self.step()
-
-    def seconds(self) -> float:
-        start, end = (torch.cuda.Event(enable_timing=True) for _ in range(2))
-        self.graph.replay()
-        start.record()
-        for _ in range(REPLAYS):
-            self.graph.replay()
-        end.record()
-        end.synchronize()
-        return float(start.elapsed_time(end)) / 1e3 / REPLAYS
-
-
-def capture(models: dict[str, Any]) -> dict[tuple[str, int, str], Graph]:
-    """The first step of each of ours compiles its kernels, as neither our cache nor NVRTC's has them."""
-    transformers.AttentionInterface.register("grouped", grouped_attention)
+def on_gpu(jobs: int) -> list[dict[str, Any]]:
     with tempfile.TemporaryDirectory() as empty:
         os.environ.update(SKINNYGEMM_CACHE_DIR=empty, CUDA_CACHE_DISABLE="1")
-        keys = itertools.product(ATTENTIONS, BATCHES, models)
-        return {(attention, batch, name): Graph(models[name], batch, attention) for attention, batch, name in keys}
-
-
-def time_graphs(graphs: dict[tuple[str, int, str], Graph]) -> list[dict[str, Any]]:
-    rounds = [{key: graph.seconds() for key, graph in graphs.items()} for _ in range(ROUNDS)]
-    figures = []
-    for attention, name, batch in itertools.product(ATTENTIONS, OURS, BATCHES):
-        keys = [(attention, batch, it) for it in (name, f"PyTorch {name[:4]}", "none")]
-        ours, theirs, free = (batch / statistics.median(times[key] for times in rounds) for key in keys)
-        logits, reference = (graphs[key].logits.float() for key in keys[:2])
-        error, first = float((logits - reference).norm() / reference.norm()), graphs[keys[0]].first_seconds
-        if not error <= MOST_ERROR:
-            raise SystemExit(f"the logits of {keys[0]} are wrong by {error:.2f}")
-        rates = {"ours": ours, "theirs": theirs, "speed": ours / theirs, "bound": free / theirs}
-        figures.append({"attention": attention, "name": name, "batch": batch, **rates, "first": first})
-    header = ["Attention", "Weights", "Batch", "Tokens/s", "PyTorch", "Speed", "With free layers", "First step"]
-    row = "{attention}|{name}|{batch}|{ours:.0f}|{theirs:.0f}|{speed:.2f}×|{bound:.2f}×|{first:.1f} s"
-    report.print_table(header, (row.format(**it).split("|") for it in figures))
-    return figures
-
-
-def mebibytes(model: Any) -> float:
-    return float(model.get_memory_footprint()) / 2**20
+        rows = [it for run in OURS for it in time_ours(*run)]
+    del os.environ["CUDA_CACHE_DISABLE"]
+    torch.cuda.empty_cache()
+    for start in range(0, len(PEERS), jobs) if jobs else ():
+        rows += time_peers(PEERS[start : start + jobs])
+    columns = {"rate": "{:.0f}", "first": "{:.1f} s", "new_length": "{:.3f} s", "over_busy": "{:.2f}×"}
+    report.print_table(
+        ["Model", "Call", "Weights", "Tokens/s", "First call", "A new length", "Over its GPU time"],
+        (
+            [
+                it["model"],
+                it["call"],
+                it["name"],
+                *(text.format(it[key]) if key in it else "" for key, text in columns.items()),
+            ]
+            for it in sorted(rows, key=lambda it: (it["model"], it["call"], it["rate"]))
+        ),
+    )
+    return rows
 
 
 def on_cpu(name: str) -> dict[str, Any]:
-    model: Any = transformers.AutoModelForCausalLM.from_pretrained(name, dtype=torch.bfloat16)
-    models = {"PyTorch bf16": model, "bf16": patched(model, None), "int4": patched(model, "int4")}
+    dense: Any = transformers.AutoModelForCausalLM.from_pretrained(name, dtype=torch.bfloat16)
+    options: dict[str, Any] = {
+        "bf16": {},
+        "int4": {"format": "int4"},
+        "int4, quantize_x": {"format": "int4", "quantize_x": "int8-g128"},
+        "int4, transformers' loop": {"format": "int4", "fast_generate": False},
+    }
+    models = {"PyTorch bf16": dense} | {name: copy.deepcopy(dense) for name in options}
+    for name, it in options.items():
+        sg.torch.patch(models[name], **it)
 
     def rate(model: Any) -> float:
         time.sleep(report.PAUSE_SECONDS)
@@ -185,10 +167,10 @@ def on_cpu(name: str) -> dict[str, Any]:
         )
         return CPU_TOKENS / (time.perf_counter() - start)
 
-    rounds = [{name: rate(it) for name, it in models.items()} for _ in range(ROUNDS)]
+    rounds = [{name: rate(it) for name, it in models.items()} for _ in range(CPU_ROUNDS)]
     rates = {name: statistics.median(it[name] for it in rounds) for name in models}
     rows = [
-        [name, f"{mebibytes(models[name]):.0f}", f"{it:.1f}", f"{it / rates['PyTorch bf16']:.2f}×"]
+        [name, f"{models[name].get_memory_footprint() / 2**20:.0f}", f"{it:.1f}", f"{it / rates['PyTorch bf16']:.2f}×"]
         for name, it in rates.items()
     ]
     report.print_table(["Weights", "MiB", "Tokens/s", "Speed"], rows)
@@ -200,10 +182,13 @@ def main() -> None:
     parser = report.parser(__doc__)
     parser.add_argument("--device", choices=["cpu", "cuda"], default="cuda" if torch.cuda.is_available() else "cpu")
     parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct", help="the model for the CPU")
+    parser.add_argument(
+        "--jobs", type=int, default=3, help="peers on the GPU at once, of up to 20 GB each; 0 runs none"
+    )
     args = parser.parse_args()
     torch.manual_seed(0)
     print(f"{report.device_name(args.device)}, PyTorch {torch.__version__}, transformers {transformers.__version__}")
-    report.write_json(args.json, on_cpu(args.model) if args.device == "cpu" else time_graphs(capture(gpu_models())))
+    report.write_json(args.json, on_cpu(args.model) if args.device == "cpu" else on_gpu(args.jobs))
 
 
 if __name__ == "__main__":

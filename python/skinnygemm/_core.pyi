@@ -10,6 +10,8 @@ import numpy.typing as npt
 _Array = TypeVar("_Array")
 
 __version__: str
+MOST_HEAD_SIZE: int
+MOST_ROUTED_EXPERTS: int
 
 @final
 class Format:
@@ -235,8 +237,21 @@ def linear(
     kernel: str | None = None,
 ) -> _Array: ...
 def joined_linear(
-    x: _Array, weights: list[Any], biases: list[Any], activation: str | None, batch_invariant: bool
+    x: _Array,
+    weights: list[Any],
+    biases: list[Any],
+    activation: str | None,
+    batch_invariant: bool,
+    quantize_x: str | None,
 ) -> _Array | None: ...
+def rms_norm(x: _Array, gain: Any, eps: float, residual: Any) -> _Array: ...
+def rotary(
+    qkv: _Array, cache: Any, table: Any, positions: Any, sequences: Any, norms: tuple[Any, Any, float] | None
+) -> _Array: ...
+def top_k(logits: _Array, count: int, renormalizes: bool) -> tuple[_Array, _Array]: ...
+def adjoined(parts: list[Weight]) -> Weight | None: ...
+def new_stream(device: Any) -> int: ...
+def tuning_generation() -> int: ...
 def cast(
     x: _Array,
     dtype: Any,

@@ -24,3 +24,25 @@ def gpu():
 @pytest.fixture(autouse=True)
 def seeded():
     torch.manual_seed(0)
+
+
+def _way_to_generate(name, monkeypatch):
+    if name == "cuda":
+        require_gpu()
+    elif name != "cpu":
+        import graph_model
+
+        graph_model.install(monkeypatch, with_flash=name == "flash model")
+    return "cuda" if name == "cuda" else "cpu"
+
+
+@pytest.fixture(params=["cpu", "graph model", "flash model", "cuda"])
+def way(request, monkeypatch):
+    """The device for each way that `generate` has."""
+    return _way_to_generate(request.param, monkeypatch)
+
+
+@pytest.fixture(params=["graph model", "cuda"])
+def with_graphs(request, monkeypatch):
+    """The same, for those that capture."""
+    return _way_to_generate(request.param, monkeypatch)

@@ -6,6 +6,7 @@ mod array;
 mod call;
 mod checkpoint;
 mod convert;
+mod decoder;
 mod errors;
 mod experts;
 mod format;
@@ -23,12 +24,14 @@ mod tracers;
 mod weight;
 
 use std::ffi::OsString;
+use std::mem::ManuallyDrop;
 use std::path::PathBuf;
 
 use pyo3::prelude::*;
-use skinnygemm::Device;
 use skinnygemm::internal::bindings;
+use skinnygemm::internal::decoder::{MOST_HEAD_SIZE, MOST_ROUTED_EXPERTS};
 use skinnygemm::internal::timing;
+use skinnygemm::{Device, Stream};
 
 use crate::errors::{Argument, OrRaise};
 use crate::weight::PyWeight;
@@ -55,6 +58,19 @@ fn load_tuning(py: Python<'_>, paths: Vec<Bound<'_, PyAny>>) -> PyResult<usize> 
     };
     let paths: Vec<PathBuf> = paths.iter().map(path).collect::<PyResult<_>>()?;
     py.detach(|| skinnygemm::load_tuning(paths)).or_raise(py)
+}
+
+/// A number that changes whenever other tuning tables are loaded.
+#[pyfunction]
+fn tuning_generation() -> u64 {
+    bindings::tuning_generation()
+}
+
+/// The handle of a stream that nobody else has, and that is never destroyed. PyTorch's own come from a shared pool.
+#[pyfunction]
+fn new_stream(device: &Bound<'_, PyAny>) -> PyResult<usize> {
+    let stream = Stream::new(weight::device(Argument("new_stream", "device"), device)?).or_raise(device.py())?;
+    Ok(ManuallyDrop::new(stream).as_raw())
 }
 
 /// Runs the ``skinnygemm`` command, and gives its exit status.
@@ -89,6 +105,8 @@ fn _core(module: &Bound<'_, PyModule>) -> PyResult<()> {
             .collect(),
     );
     module.add("__version__", env!("CARGO_PKG_VERSION"))?;
+    module.add("MOST_HEAD_SIZE", MOST_HEAD_SIZE)?;
+    module.add("MOST_ROUTED_EXPERTS", MOST_ROUTED_EXPERTS)?;
     module.add_class::<format::PyFormat>()?;
     module.add_class::<checkpoint::PyCheckpoint>()?;
     module.add_class::<stored_experts::PyStoredStack>()?;
@@ -100,6 +118,12 @@ fn _core(module: &Bound<'_, PyModule>) -> PyResult<()> {
     module.add_class::<plan::PyPlan>()?;
     module.add_function(wrap_pyfunction!(linear::linear, module)?)?;
     module.add_function(wrap_pyfunction!(linear::joined_linear, module)?)?;
+    module.add_function(wrap_pyfunction!(decoder::rms_norm, module)?)?;
+    module.add_function(wrap_pyfunction!(decoder::rotary, module)?)?;
+    module.add_function(wrap_pyfunction!(decoder::top_k, module)?)?;
+    module.add_function(wrap_pyfunction!(packing::adjoined, module)?)?;
+    module.add_function(wrap_pyfunction!(new_stream, module)?)?;
+    module.add_function(wrap_pyfunction!(tuning_generation, module)?)?;
     module.add_function(wrap_pyfunction!(activation::is_gated, module)?)?;
     module.add_function(wrap_pyfunction!(experts::experts, module)?)?;
     module.add_function(wrap_pyfunction!(experts::grouped_linear, module)?)?;

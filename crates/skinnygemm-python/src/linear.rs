@@ -110,6 +110,7 @@ pub fn joined_linear<'py>(
     biases: Vec<Bound<'py, PyAny>>,
     activation: Option<&str>,
     batch_invariant: bool,
+    quantize_x: Optional<'_, 'py>,
 ) -> PyResult<Option<Bound<'py, PyAny>>> {
     let call = Call::new("linear", x, None, false, None)?;
     let operands = weights.iter().map(|it| Operand::new(call.argument("weight"), it)).collect::<PyResult<Vec<_>>>()?;
@@ -125,7 +126,12 @@ pub fn joined_linear<'py>(
     operands[0].for_a_call(&call.x)?;
     let activation = activation.map(|name| call.argument("activation").parse(x.py(), name)).transpose()?;
     let mut builder = Linear::input(call.x.view()).weight(weight);
-    set_if_given!(builder: bias = bias, activation = activation, batch_invariant = batch_invariant.then_some(true),);
+    set_if_given!(builder:
+        bias = bias,
+        activation = activation,
+        batch_invariant = batch_invariant.then_some(true),
+        quantize_x = quantize_x.map(|format| format::format(call.argument("quantize_x"), format)).transpose()?,
+    );
     let tensors: Vec<_> = operands.iter().map(Operand::tensor).chain(biases.iter().map(Array::tensor)).collect();
     finish!(call, builder, &tensors).map(Some)
 }

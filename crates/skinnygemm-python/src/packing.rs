@@ -21,6 +21,15 @@ pub fn copy_into(weight: &PyWeight, memory: &Bound<'_, PyAny>) -> PyResult<()> {
     py.detach(|| unsafe { internal::memory::copy_into(weight, &view) }).map(drop).or_raise(py)
 }
 
+/// The rows of ``parts`` as one weight, without a copy. None unless they lie one below the other in one buffer.
+///
+/// Calls with it are not noted on that buffer, so the caller must see to its own streams and graphs.
+#[pyfunction]
+pub fn adjoined(py: Python<'_>, parts: Vec<PyRef<'_, PyWeight>>) -> PyResult<Option<PyWeight>> {
+    let parts: Vec<_> = parts.iter().map(|it| it.checked(py)).collect::<PyResult<_>>()?;
+    Ok(internal::memory::adjoined(&parts).map(PyWeight::from))
+}
+
 /// What the bytes of a packed weight mean. ``str`` gives a text that parses back.
 #[pyclass(frozen, eq, hash, from_py_object, name = "Packing", module = "skinnygemm._core")]
 #[derive(Clone, PartialEq, Eq, Hash)]

@@ -9,9 +9,9 @@ from skinnygemm.torch import _config, _dispatch  # noqa: F401
 from skinnygemm.torch._experts import Experts
 from skinnygemm.torch._linear import Linear
 from skinnygemm.torch._parallel import ColumnParallel, RowParallel
-from skinnygemm.torch._patch import patch
+from skinnygemm.torch._patch import generate_path, patch
 from skinnygemm.torch._pretrained import from_pretrained
-from skinnygemm.torch._report import PatchReport
+from skinnygemm.torch._report import GeneratePath, PatchReport
 from skinnygemm.torch._tensor import PackedTensor
 
 # Pickles of version 1 look for these two here.
@@ -20,11 +20,13 @@ from skinnygemm.torch._v1 import PackedWeight, Share  # noqa: F401
 __all__ = [
     "ColumnParallel",
     "Experts",
+    "GeneratePath",
     "Linear",
     "PackedTensor",
     "PatchReport",
     "RowParallel",
     "from_pretrained",
+    "generate_path",
     "patch",
 ]
 
@@ -36,6 +38,7 @@ try:
     from skinnygemm.torch._quantizer import SkinnygemmConfig
 
     __all__ += ["SkinnygemmConfig"]
+    from skinnygemm.torch import _generate  # noqa: F401
 except Exception as error:
     _cause = error
 

@@ -15,7 +15,7 @@ from skinnygemm.torch._operator import parse, refuse_gradients, texts
 from skinnygemm.torch._tensor import PackedTensor
 
 
-def _operand(stack: torch.Tensor, text: str, transposed: bool) -> _core.Weight | torch.Tensor:
+def operand(stack: torch.Tensor, text: str, transposed: bool) -> _core.Weight | torch.Tensor:
     """What the kernels read, as ``[E, N, K]``."""
     if text:
         return parse(text).over(stack)
@@ -53,12 +53,13 @@ def _run_experts(
     activation: str,
     weights_on_input: bool,
     batch_invariant: bool,
+    quantize_x: str | None,
 ) -> torch.Tensor:
     gate_up_text, down_text = texts(packings, stacks)
     return _core.experts(
         x,
-        _operand(stacks[0], gate_up_text, transposed),
-        _operand(stacks[1], down_text, transposed),
+        operand(stacks[0], gate_up_text, transposed),
+        operand(stacks[1], down_text, transposed),
         ids,
         weights,
         activation=activation,
@@ -66,6 +67,7 @@ def _run_experts(
         down_bias=down_bias,
         weights_on_input=weights_on_input,
         batch_invariant=batch_invariant,
+        quantize_x=quantize_x,
     )
 
 
@@ -78,10 +80,17 @@ def _run_grouped_linear(
     expert_map: torch.Tensor | None,
     batch_invariant: bool,
     out_dtype: torch.dtype,
+    quantize_x: str | None,
 ) -> torch.Tensor:
-    stack = _operand(stacks[0], packings, transposed)
+    stack = operand(stacks[0], packings, transposed)
     return _core.grouped_linear(
-        x, stack, ids, expert_map=expert_map, batch_invariant=batch_invariant, out_dtype=out_dtype
+        x,
+        stack,
+        ids,
+        expert_map=expert_map,
+        batch_invariant=batch_invariant,
+        out_dtype=out_dtype,
+        quantize_x=quantize_x,
     )
 
 
@@ -101,7 +110,15 @@ def _sum(x: torch.Tensor, stacks: Any, packings: str, transposed: bool, *more: A
 
 @_grouped_linear.register_fake
 def _products(
-    x: torch.Tensor, stacks: Any, packings: str, transposed: bool, ids: Any, expert_map: Any, _: bool, out_dtype: Any
+    x: torch.Tensor,
+    stacks: Any,
+    packings: str,
+    transposed: bool,
+    ids: Any,
+    expert_map: Any,
+    _: bool,
+    out_dtype: Any,
+    quantize_x: Any,
 ) -> torch.Tensor:
     _check_devices("grouped_linear", x, *stacks, ids, expert_map)
     rows = _rows("grouped_linear", stacks[0], packings, transposed, x.shape[-1])

@@ -93,6 +93,7 @@ class Experts(PackedModule, _MixedIn):
             self.activation,
             on_input,
             self.batch_invariant,
+            self.quantize_x,
         )
 
     def _bias(self, name: str) -> Any:
@@ -120,7 +121,14 @@ class Experts(PackedModule, _MixedIn):
         for i, its_name in enumerate(_stacks.names(self, name)):
             expert_map = None if maps is None else maps[i]
             part = _expert_operators.grouped_linear(
-                x, getattr(self, its_name), self._transposed, ids, expert_map, self.batch_invariant, torch.float32
+                x,
+                getattr(self, its_name),
+                self._transposed,
+                ids,
+                expert_map,
+                self.batch_invariant,
+                torch.float32,
+                self.quantize_x,
             )
             total = part if total is None else total + part
         result: torch.Tensor = total if bias is None else total + bias[safe_ids]

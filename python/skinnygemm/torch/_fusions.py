@@ -46,7 +46,7 @@ def _attention(module: Any, hidden_states: Any, *args: Any, **kwargs: Any) -> An
     return type(module).forward(module, hidden_states, *args, **kwargs)
 
 
-def _gate(function: Any) -> str | None:
+def gate_of(function: Any) -> str | None:
     kind = type(function)
     if kind is torch.nn.GELU:
         return "geglu" if function.approximate == "none" else "geglu_tanh"
@@ -56,7 +56,7 @@ def _gate(function: Any) -> str | None:
 def _gated(module: Any, x: Any) -> Any:
     """The input of an MLP's down projection from one call, or None if the MLP has been edited."""
     function = module._modules.get("act_fn")
-    operands, activation = module.gate_up_proj.operands(), _gate(function)
+    operands, activation = module.gate_up_proj.operands(), gate_of(function)
     if operands is None or activation is None or not is_untouched(function) or not _class_is_unchanged(module):
         return None
     gate, up = operands[1]
@@ -133,7 +133,7 @@ def _obstacle(module: Any, joint: str, users: Counter[int]) -> str | None:
         return reason
     if any(users[id(it.weight)] > 1 for it in layers):
         return "a projection shares its weight"
-    if is_mlp and _gate(module.act_fn) is None:
+    if is_mlp and gate_of(module.act_fn) is None:
         return f"no gated activation has a {type(module.act_fn).__name__}"
     return None if all(map(is_untouched, [*layers, module.act_fn] if is_mlp else layers)) else "a part of it has hooks"
 
@@ -147,7 +147,7 @@ def _fuse(module: Any, joint: str, users: Counter[int]) -> str:
         install(module, joint)
     if any(type(it) is not Linear for it in layers):
         raise CannotJoinError("a projection has an adapter")
-    return "q, k and v" if joint == "qkv_proj" else str(_gate(module.act_fn))
+    return "q, k and v" if joint == "qkv_proj" else str(gate_of(module.act_fn))
 
 
 def fuse(model: torch.nn.Module, only_again: bool = False) -> tuple[dict[str, str], dict[str, str]]:

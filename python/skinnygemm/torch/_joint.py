@@ -1,6 +1,7 @@
 """One call for several layers with the same input. They stay what they are, and only their weights move together."""
 
 import contextlib
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -55,6 +56,32 @@ def _lie_together(tensors: list[Any]) -> bool:
     return are_whole and ends[:-1] == [it.data_ptr() for it in tensors[1:]]
 
 
+def as_one(tensors: Sequence[Any]) -> torch.Tensor | None:
+    """A view of the rows of some plain tensors, if they lie one below the other."""
+    first = tensors[0]
+    are_alike = all(
+        isinstance(it, torch.Tensor) and (it.dtype, it.shape[1:]) == (first.dtype, first.shape[1:]) for it in tensors
+    )
+    if not (are_alike and _lie_together(list(tensors))):
+        return None
+    whole: torch.Tensor = first.detach().as_strided(
+        (sum([it.shape[0] for it in tensors]), *first.shape[1:]), first.stride()
+    )
+    return whole
+
+
+def are_joined(layers: list[Any]) -> bool:
+    layers = [getattr(it, "base_layer", it) for it in layers]
+    return all(type(it) is Linear for it in layers) and _lie_together([it.weight for it in layers])
+
+
+def waits_for_a_gpu(layers: list[Any]) -> bool:
+    """Whether a weight is on the host but packed for a GPU. Joining would repack it, and the way back again."""
+    weights = [it for layer in layers for it in layer.parameters() if isinstance(it, PackedTensor) and it.is_cpu]
+    packings = [it._contents.memory.packing for it in weights]
+    return any(it is not None and not it.suits(_contents.CPU) for it in packings)
+
+
 def _bring_together(tensors: list[Any]) -> None:
     if _lie_together(tensors):
         return
@@ -74,6 +101,8 @@ def join(layers: list[Any]) -> None:
     _bring_together([it.weight for it in layers])
     if layers[0].bias is not None:
         _bring_together([it.bias for it in layers])
+    for layer in layers:
+        layer._was_joined = True
 
 
 def join_again(layers: list[Any]) -> None:
@@ -112,6 +141,7 @@ class Joint(torch.nn.Module):
                 type(layer) is not Linear
                 or not is_untouched(layer)
                 or layer.batch_invariant != layers[0].batch_invariant
+                or layer.quantize_x != layers[0].quantize_x
             ):
                 return None
             weight, bias = layer.operands()
@@ -130,17 +160,19 @@ class Joint(torch.nn.Module):
         layers, weights, biases = operands
         if _is_any_autocast_enabled():
             input, weights = autocast(input, weights)
+        options = activation, layers[0].batch_invariant, None, layers[0].quantize_x
         if needs_operator(weights[0]):
-            return _operator.linear(input, weights, "", biases, None, activation, layers[0].batch_invariant, None)
-        return _operator.compute(input, weights, biases, None, activation, layers[0].batch_invariant, None)
+            return _operator.linear(input, weights, "", biases, None, *options)
+        return _operator.compute(input, weights, biases, None, *options)
 
     def _whole(self, name: str) -> Any:
         tensors = [getattr(layer, name) for layer in self.layers()]
         if tensors[0] is None or is_quantized(tensors[0]):
             return None if tensors[0] is None else _core.Weight.concat(tensors)
-        if not _lie_together(tensors):
+        whole = as_one(tensors)
+        if whole is None:
             raise ArgumentError(f"the {name} of {' or '.join(self._home[1])} has been replaced; read each layer's own")
-        return tensors[0].detach().as_strided((sum(map(len, tensors)), *tensors[0].shape[1:]), tensors[0].stride())
+        return whole
 
     @property
     def weight(self) -> Any:
@@ -160,8 +192,7 @@ class Joint(torch.nn.Module):
         return sum(layer.out_features for layer in self.layers())
 
     def are_joined(self) -> bool:
-        layers = [getattr(it, "base_layer", it) for it in self.layers()]
-        return all(type(it) is Linear for it in layers) and _lie_together([it.weight for it in layers])
+        return are_joined(self.layers())
 
     # A copy of a parameter has memory of its own. The block may not be there yet when this is restored, but they are.
     def __getstate__(self) -> dict[str, Any]:

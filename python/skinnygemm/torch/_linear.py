@@ -75,6 +75,8 @@ class Linear(PackedModule, torch.nn.Linear):
     _for_conv1d = False
     # Whether it chooses experts, and so keeps a plain weight.
     _is_router = False
+    # Whether its parameters have been moved into the memory of its neighbours'.
+    _was_joined = False
 
     def __init__(
         self,
@@ -123,6 +125,7 @@ class Linear(PackedModule, torch.nn.Linear):
         transposed = is_transposed(module) and not isinstance(weight, PackedTensor)
         invariant = isinstance(module, Linear) and module.batch_invariant
         layer = cls(weight, module.bias, transposed=transposed, batch_invariant=invariant)
+        layer.quantize_x = module.quantize_x if isinstance(module, Linear) else None
         layer._for_conv1d = is_conv1d(module) or getattr(module, "_for_conv1d", False)
         layer.training, layer._parameters = module.training, {**module._parameters, **layer._parameters}
         for members in ("_buffers", "_non_persistent_buffers_set", "_modules"):
@@ -157,15 +160,23 @@ class Linear(PackedModule, torch.nn.Linear):
         weight, bias = self.operands()
         if _is_any_autocast_enabled():
             input, (weight,) = autocast(input, [weight])
-        invariant = self.batch_invariant
+        invariant, quantize_x = self.batch_invariant, self.quantize_x
         if needs_operator(weight):
             biases = [] if bias is None else [bias]
             result: torch.Tensor = _operator.linear(
-                input, [weight], "", biases, residual, _operator.activation_text(activation), invariant, out_dtype
+                input,
+                [weight],
+                "",
+                biases,
+                residual,
+                _operator.activation_text(activation),
+                invariant,
+                out_dtype,
+                quantize_x,
             )
             return result
         # Each keyword takes time to parse.
-        if activation is None and out_dtype is None and not invariant:
+        if activation is None and out_dtype is None and quantize_x is None and not invariant:
             return (
                 _core.linear(input, weight, bias)
                 if residual is None
@@ -179,6 +190,7 @@ class Linear(PackedModule, torch.nn.Linear):
             residual=residual,
             batch_invariant=invariant,
             out_dtype=out_dtype,
+            quantize_x=quantize_x,
         )
 
     @property

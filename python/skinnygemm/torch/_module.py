@@ -22,6 +22,8 @@ class PackedModule(torch.nn.Module):
     """A module whose packed parameters stay the same objects through ``to`` and its like."""
 
     batch_invariant = False
+    # The format that the input is quantized to, as by ``linear``.
+    quantize_x: str | None = None
 
     def _apply(self, fn: Callable[[torch.Tensor], torch.Tensor], recurse: bool = True) -> Any:
         packed: dict[str, Any] = {name: it for name, it in self._parameters.items() if isinstance(it, PackedTensor)}

@@ -11,7 +11,7 @@ from skinnygemm._errors import NO_GRADIENT, ArgumentError
 if torch.__version__ < "2.7":
     raise ImportError(f"skinnygemm.torch needs PyTorch 2.7 or later, not {torch.__version__}")
 
-_CURVES_OF_GATES = {"swiglu": "silu", "geglu": "gelu", "geglu_tanh": "gelu_tanh"}
+CURVES_OF_GATES = {"swiglu": "silu", "geglu": "gelu", "geglu_tanh": "gelu_tanh"}
 
 parse = functools.lru_cache(maxsize=4096)(_core.Packing)
 
@@ -24,19 +24,21 @@ def compute(
     activation: str | None,
     batch_invariant: bool,
     out_dtype: torch.dtype | None,
+    quantize_x: str | None,
 ) -> torch.Tensor:
     """``linear`` with the rows of ``weights`` as one weight. Several take no residual or type, and only a gate."""
-    joined = _core.joined_linear(x, weights, biases, activation, batch_invariant) if len(weights) > 1 else None
-    if joined is not None:
-        return joined
-    call = functools.partial(_core.linear, x, batch_invariant=batch_invariant)
+    if len(weights) > 1:
+        joined = _core.joined_linear(x, weights, biases, activation, batch_invariant, quantize_x)
+        if joined is not None:
+            return joined
+    call = functools.partial(_core.linear, x, batch_invariant=batch_invariant, quantize_x=quantize_x)
     if len(weights) == 1:
         return call(weights[0], *biases, activation=activation, residual=residual, out_dtype=out_dtype)
     # They no longer lie together, as after one was replaced.
     parts = [(weight, *biases[i : i + 1]) for i, weight in enumerate(weights)]
     if activation is None:
         return torch.cat([call(*part) for part in parts], -1)
-    gate = call(*parts[0], activation=_CURVES_OF_GATES[activation], out_dtype=torch.float32)
+    gate = call(*parts[0], activation=CURVES_OF_GATES[activation], out_dtype=torch.float32)
     return (gate * call(*parts[1], out_dtype=torch.float32)).to(_natural_type(x))
 
 
@@ -67,16 +69,25 @@ def linear(
     activation: str | None,
     batch_invariant: bool,
     out_dtype: torch.dtype | None,
+    quantize_x: str | None = None,
 ) -> torch.Tensor:
     """As ``compute``. ``packings`` has the packing of each weight that is a buffer of bytes, with ";" between."""
     pairs = zip(weights, texts(packings, weights), strict=True)
     operands = [parse(text).over(weight) if text else weight for weight, text in pairs]
-    return compute(x, operands, biases, residual, activation, batch_invariant, out_dtype)
+    return compute(x, operands, biases, residual, activation, batch_invariant, out_dtype, quantize_x)
 
 
 @linear.register_fake
 def _result(
-    x: torch.Tensor, weights: Any, packings: str, biases: Any, residual: Any, activation: Any, _: bool, out_dtype: Any
+    x: torch.Tensor,
+    weights: Any,
+    packings: str,
+    biases: Any,
+    residual: Any,
+    activation: Any,
+    _: bool,
+    out_dtype: Any,
+    quantize_x: Any = None,
 ) -> torch.Tensor:
     rows = 0
     for weight, text in zip(weights, texts(packings, weights), strict=True):

@@ -1,5 +1,6 @@
 """Swaps the linear layers of a model, and takes over its experts."""
 
+import sys
 import warnings
 import weakref
 from collections.abc import Iterable
@@ -12,7 +13,7 @@ from skinnygemm._errors import ArgumentError, ArgumentTypeError, Error, Performa
 from skinnygemm.torch import _adapters, _choice, _expert_kinds, _experts, _fusions, _offload, _stacks, _v1
 from skinnygemm.torch._linear import Linear, is_quantized, is_transposed
 from skinnygemm.torch._module import PackedModule
-from skinnygemm.torch._report import PatchReport
+from skinnygemm.torch._report import GeneratePath, PatchReport
 from skinnygemm.torch._tensor import PackedTensor, format_of
 
 # A parameter is large with this many elements, or with a hundredth of the model's.
@@ -108,12 +109,51 @@ def swap(model: torch.nn.Module, format: _core.Format | None, skipped: set[str])
     return report
 
 
-def finish(model: torch.nn.Module, fuse: bool, batch_invariant: bool) -> tuple[dict[str, str], dict[str, str]]:
-    """The rest of it. Returns ``fused`` and ``unfused``."""
-    for module in model.modules() if batch_invariant else ():
-        if isinstance(module, PackedModule):
+def _generate() -> Any:
+    """Our loop, or None where transformers is missing or too old. The package's ``__init__`` has tried to import it."""
+    return sys.modules.get("skinnygemm.torch._generate")
+
+
+def set_fast_generate(model: torch.nn.Module, on: bool) -> None:
+    if _generate() is not None:
+        _generate().turn(model, on)
+
+
+def generate_path(model: torch.nn.Module) -> GeneratePath | None:
+    """Which loop the model's ``generate`` takes as it is now, and why. None without that method of transformers."""
+    if not isinstance(model, torch.nn.Module):
+        raise ArgumentTypeError(f"generate_path: model is of type {type(model).__name__}; it must be a torch.nn.Module")
+    path: GeneratePath | None = None if _generate() is None else _generate().path_of(model)
+    return path
+
+
+def quantizer_text(who: str, quantize_x: str | _core.Format | None) -> str | None:
+    """It is tried on one small call, so that a format which ``linear`` refuses fails now."""
+    if quantize_x is None:
+        return None
+    x = torch.ones(1, 1, dtype=torch.float32, device="cpu")
+    try:
+        _core.linear(x, _core.quantize(x, "int8"), quantize_x=quantize_x)
+    except Error as error:
+        raise type(error)(f"{who}: {str(error).removeprefix('linear: ')}") from None
+    return str(_core.Format(quantize_x))
+
+
+def finish(
+    model: torch.nn.Module, fuse: bool, batch_invariant: bool, quantize_x: str | None
+) -> tuple[dict[str, str], dict[str, str]]:
+    """The rest of it, up to ``set_fast_generate``. Returns ``fused`` and ``unfused``."""
+    for module in (it for it in model.modules() if isinstance(it, PackedModule)):
+        if batch_invariant:
             module.batch_invariant = True
+        if quantize_x is not None and any(map(is_quantized, module.parameters(recurse=False))):
+            module.quantize_x = quantize_x
     return _fusions.fuse(model, only_again=not fuse)
+
+
+def require_quantized(who: str, model: torch.nn.Module, quantize_x: str | None) -> None:
+    if quantize_x is not None and not any(map(is_quantized, model.parameters())):
+        raise ArgumentError(f"{who}: quantize_x is for layers with quantized weights, and the model has none")
 
 
 def _left_alone(model: torch.nn.Module) -> dict[str, int]:
@@ -135,6 +175,8 @@ def patch(
     skip: Iterable[str] = (),
     fuse: bool = False,
     batch_invariant: bool = False,
+    quantize_x: str | _core.Format | None = None,
+    fast_generate: bool = True,
 ) -> PatchReport:
     """Swap each ``nn.Linear`` and ``Conv1D`` of ``model`` for a ``Linear``, and take over its experts, in place.
 
@@ -145,7 +187,11 @@ def patch(
     ``"layers.0"``, or a pattern for all of it, such as ``"*.mlp.*_proj"``. After an error, no layer has been swapped.
 
     With ``fuse``, a Llama-style block makes one call for q, k and v, one for its gate, up projection and activation,
-    and one for its down projection and residual. ``batch_invariant`` goes to every patched layer of the model.
+    and one for its down projection and residual. ``batch_invariant`` goes to every patched layer of the model, and
+    ``quantize_x``, which loses accuracy, to each that has a quantized weight.
+
+    With ``fast_generate``, transformers' ``generate`` runs a fused decoder wherever that gives the same result: on a
+    GPU from a CUDA graph. The weights of q, k and v then move side by side, and so do those of the gate and up.
     """
     if not isinstance(model, torch.nn.Module):
         raise ArgumentTypeError(f"patch: model is of type {type(model).__name__}; it must be a torch.nn.Module")
@@ -154,11 +200,19 @@ def patch(
     if "" in names and not _expert_kinds.holds_experts(model):
         raise ArgumentError("patch: the model is itself one linear layer; use Linear.from_module(model, format)")
     format = None if format is None else _core.Format(format)
+    quantize_x = quantizer_text("patch", quantize_x)
+    if format is None:
+        require_quantized("patch", model, quantize_x)
+    was_fast = _generate() is not None and _generate().is_on(model)
     report = swap(model, format, _choice.skipped_layers("patch", _choice.as_patterns("patch", skip), model))
-    report.fused, report.unfused = finish(model, fuse, batch_invariant)
-    report.left_alone = _left_alone(model)
-    sets_invariance = batch_invariant and any(isinstance(it, PackedModule) for it in model.modules())
-    if not (report.patched or (fuse and report.fused) or sets_invariance):
+    report.fused, report.unfused = finish(model, fuse, batch_invariant, quantize_x)
+    set_fast_generate(model, fast_generate)
+    report.left_alone, report.generate = _left_alone(model), generate_path(model)
+    switches_loop = report.generate is not None and was_fast != fast_generate
+    sets_option = (batch_invariant or quantize_x or switches_loop) and any(
+        isinstance(it, PackedModule) for it in model.modules()
+    )
+    if not (report.patched or (fuse and report.fused) or sets_option):
         causes = str(report).splitlines()[1:4] if names else ["The model has no nn.Linear or Conv1D"]
         warnings.warn("patch changed no layer. " + ". ".join(causes), PerformanceWarning, stacklevel=2)
     return report

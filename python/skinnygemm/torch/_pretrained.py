@@ -221,20 +221,25 @@ def from_pretrained(
     dtype: torch.dtype | str | None = None,
     fuse: bool = False,
     batch_invariant: bool = False,
+    quantize_x: str | _core.Format | None = None,
+    fast_generate: bool = True,
     **transformers_options: Any,
 ) -> Any:
     """Build a transformers model from a safetensors checkpoint, with every linear layer on skinnygemm's kernels.
 
     Quantized weights go from the files to ``device`` as they are, with no dense copy and no other quantization package.
     ``dtype`` is that of the activations and the other tensors; the default is the config's, or else bfloat16.
-    ``fuse`` and ``batch_invariant`` are those of ``patch``. The other options are those of transformers, such as
-    ``device_map``, ``revision``, ``attn_implementation`` and the attributes of the model's config.
+    The next four are those of ``patch``. The other options are those of transformers, such as ``device_map``,
+    ``revision``, ``attn_implementation`` and the attributes of the model's config.
     """
     _config.require_transformers("from_pretrained")
     options = _loader_options.Options(device, dtype, transformers_options)
+    quantize_x = _patch.quantizer_text("from_pretrained", quantize_x)
     place = options.fetch(path_or_hub_id)
     model = _build(Checkpoint._around(_core.Checkpoint(place), os.fspath(place), takes_plain_tensors=True), options)
-    _patch.finish(model, fuse, batch_invariant)
+    _patch.require_quantized("from_pretrained", model, quantize_x)
+    _patch.finish(model, fuse, batch_invariant, quantize_x)
     options.dispatch(model)
+    _patch.set_fast_generate(model, fast_generate and getattr(options.quantization_config, "fast_generate", True))
     model.name_or_path = model.config.name_or_path = os.fspath(path_or_hub_id)
     return model.eval()

@@ -16,7 +16,7 @@ from transformers.quantizers.base import HfQuantizer
 from transformers.utils.quantization_config import QuantizationConfigMixin
 
 from skinnygemm import _core
-from skinnygemm._errors import CheckpointError, Error
+from skinnygemm._errors import ArgumentError, CheckpointError, Error
 from skinnygemm.torch import _choice, _expert_kinds, _offload, _patch, _stacks
 from skinnygemm.torch._contents import CPU
 from skinnygemm.torch._folder import Folder
@@ -43,11 +43,16 @@ class SkinnygemmConfig(QuantizationConfigMixin):
         *,
         fuse: bool = False,
         batch_invariant: bool = False,
+        quantize_x: str | _core.Format | None = None,
+        fast_generate: bool = True,
     ) -> None:
         self.quant_method = METHOD
         self.format = None if format is None else str(_core.Format(format))
         self.skip = _choice.as_patterns("SkinnygemmConfig", skip)
         self.fuse, self.batch_invariant = bool(fuse), bool(batch_invariant)
+        self.quantize_x, self.fast_generate = _patch.quantizer_text("SkinnygemmConfig", quantize_x), bool(fast_generate)
+        if self.format is None and self.quantize_x is not None:
+            raise ArgumentError("SkinnygemmConfig: quantize_x is for quantized weights, so it needs a format")
 
     @classmethod
     def from_dict(cls, config_dict: dict[str, Any], *args: Any, **kwargs: Any) -> Any:
@@ -228,7 +233,8 @@ class _Load(ConversionOps):
         for name, tensors in self.on_disk.items():
             _offload.serve(_offload.offloader(model.get_submodule(name)), tensors)
         _patch.swap(model, None, self.skipped)
-        _patch.finish(model, config.fuse, config.batch_invariant)
+        _patch.finish(model, config.fuse, config.batch_invariant, config.quantize_x)
+        _patch.set_fast_generate(model, config.fast_generate)
 
 
 @register_quantizer(METHOD)  # type: ignore[no-untyped-call,untyped-decorator,unused-ignore]

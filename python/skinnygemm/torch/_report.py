@@ -4,6 +4,27 @@ from collections import Counter, defaultdict
 from dataclasses import dataclass, field
 
 
+@dataclass(frozen=True)
+class GeneratePath:
+    """Which loop a model's ``generate`` takes, unless a call asks for something that only transformers' has."""
+
+    __module__ = "skinnygemm.torch"
+
+    is_fast: bool
+    """Whether it is skinnygemm's."""
+    reason: str
+    last_refusal: str | None = None
+    """Why the last greedy or sampling call took transformers' loop, if it did."""
+
+    def __str__(self) -> str:
+        loop = "skinnygemm's" if self.is_fast else "transformers'"
+        is_news = self.last_refusal not in (None, self.reason)
+        return (
+            f"generate takes {loop} loop: {self.reason}"
+            + f". The last call took transformers': {self.last_refusal}" * is_news
+        )
+
+
 @dataclass
 class PatchReport:
     """What ``patch`` did. Every linear layer and module of experts is in ``patched`` or ``skipped``, by each name."""
@@ -28,6 +49,8 @@ class PatchReport:
     """The bytes of each large parameter that no patched layer holds, such as an embedding."""
     routers: list[str] = field(default_factory=list)
     """Patched layers that were not quantized, as they choose or weigh experts."""
+    generate: GeneratePath | None = None
+    """Which loop ``generate`` takes, and why. None if the model has no such method of transformers."""
 
     def __str__(self) -> str:
         formats = ", ".join(f"{count} as {format}" for format, count in Counter(self.patched.values()).items())
@@ -45,7 +68,7 @@ class PatchReport:
             by_role[tuple(part for part in name.split(".") if not part.isdigit())].append(name)
         for names in by_role.values():
             lines.append(f"Left {_some(names)} alone: {sum(self.left_alone[it] for it in names) / 2**20:.1f} MiB")
-        return "\n".join(lines)
+        return "\n".join(lines + ([] if self.generate is None else [str(self.generate)]))
 
 
 def _some(names: list[str]) -> str:

@@ -17,6 +17,7 @@ from transformers.modeling_utils import PreTrainedModel
 from skinnygemm.torch import _choice, _fusions, _v1
 from skinnygemm.torch._contents import CPU
 from skinnygemm.torch._experts import Experts
+from skinnygemm.torch._linear import is_quantized
 from skinnygemm.torch._module import PackedModule
 from skinnygemm.torch._tensor import SAVED_KEY, PackedTensor
 
@@ -31,12 +32,15 @@ def _mark(model: Any) -> dict[str, Any] | None:
     formats = Counter(it.format for it in weights if isinstance(it, PackedTensor))
     if not formats:
         return None
+    quantizers = {it.quantize_x for it in ours if any(map(is_quantized, it.parameters(recurse=False)))}
     return {
         "quant_method": "skinnygemm",
         "format": str(formats.most_common(1)[0][0]),
         "skip": [name for name, it in layers.items() if not isinstance(it, PackedModule)],
         "fuse": any(joint in vars(it) for it in model.modules() for joint in _fusions.JOINTS),
         "batch_invariant": all(it.batch_invariant for it in ours),
+        "quantize_x": quantizers.pop() if len(quantizers) == 1 else None,
+        "fast_generate": getattr(model, "_skinnygemm_generate", True) is not None,
     }
 
 

@@ -96,7 +96,8 @@ const KEYS: &[(Meaning, &str)] = &[
     (
         Harmless,
         "use_cuda_fp16 use_exllama disable_exllama exllama_config max_input_length do_fuse fuse_max_seq_len \
-         modules_to_fuse run_compressed dequantize use_optimized_inference fuse batch_invariant packed_modules_mapping",
+         modules_to_fuse run_compressed dequantize use_optimized_inference fuse batch_invariant quantize_x \
+         fast_generate packed_modules_mapping",
     ),
     // Bookkeeping.
     (Harmless, "producer quant_library model_name_or_path model_file_base_name global_compression_ratio"),

@@ -1,8 +1,8 @@
 //! The RMS norm. A value next to a tie may round either way, so the products are checked against the library's own
 //! normalized x, once that has passed here.
 
-use skinnygemm::internal::norm::normalized;
-use skinnygemm::{DType, Device, Error, ErrorKind, Result, Tensor, View};
+use skinnygemm::internal::decoder::{Action, Normalize, rms_norm};
+use skinnygemm::{DType, Device, Error, ErrorKind, Result, Stream, Tensor, View};
 
 use crate::{data, numbers};
 
@@ -13,7 +13,10 @@ pub type Given<'a> = (View<'a>, &'a [f32]);
 /// the exact one as a sum in f32 allows.
 pub fn checked_norm((x, x_values): Given<'_>, (gain, gains): Given<'_>, eps: f32) -> Result<(Tensor, Vec<f32>)> {
     let (k, dtype, device): (_, DType, Device) = (gains.len(), x.dtype(), x.device());
-    let padded = data::values(&normalized(&x, gain, eps)?)?;
+    let rows = x.shape().iter().rev().skip(1).product();
+    let (mut out, stream) = (Tensor::zeros(dtype, &[rows, k.next_multiple_of(8)], device)?, Stream::default_on(device));
+    rms_norm(Normalize { x: x.clone(), gain, eps, residual: None, out: out.view_mut() }, Action::Run(&stream, None))?;
+    let padded = data::values(&out)?;
     let values: Vec<_> = padded.chunks(k.next_multiple_of(8).max(1)).flat_map(|row| &row[..k]).copied().collect();
     let slack = 2f64.powi(-24) * (12.0 + (k as f64).sqrt() / 4.0);
     for (token, (row, results)) in x_values.chunks(k.max(1)).zip(values.chunks(k.max(1))).enumerate() {

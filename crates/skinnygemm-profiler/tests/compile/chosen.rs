@@ -4,6 +4,7 @@ use std::collections::HashSet;
 
 use skinnygemm::DType::{self, *};
 use skinnygemm::internal::code::{self, Source};
+use skinnygemm::internal::decoder::{self, Action, Normalize, Rotary, TopK};
 use skinnygemm::internal::planning::{Planner, Signature};
 use skinnygemm::{Activation, Convert, Device, DynamicQuantize, Linear, Plan, Reduce, Target, Tensor, View, Weight};
 use skinnygemm_profiler::bench::LAYER_SHAPES;
@@ -98,6 +99,35 @@ pub fn of_experts(target: Target) -> HashSet<Source> {
     sources
 }
 
+/// The small kernels between the linear calls of a decoder layer.
+fn of_a_decoder(target: Target) -> skinnygemm::Result<Vec<Plan>> {
+    let (tensor, explain) =
+        (|dtype, shape: &[usize]| Tensor::zeros(dtype, shape, Device::Cpu), Action::Explain(target));
+    let mut plans = Vec::new();
+    for (dtype, size, normalizes) in [(BF16, 128, false), (F16, decoder::MOST_HEAD_SIZE, true)] {
+        let (mut qkv, mut out) = (tensor(dtype, &[1, 3 * size])?, tensor(dtype, &[1, size])?);
+        let (mut cache, table) = (tensor(dtype, &[2, 1, 1, 1, size])?, tensor(F32, &[1, 2, size / 2])?);
+        let (x, gain, place) = (tensor(dtype, &[1, size])?, tensor(F32, &[size])?, tensor(I32, &[1])?);
+        let rotary = Rotary {
+            qkv: qkv.view_mut(),
+            queries: out.view_mut(),
+            cache: cache.view_mut(),
+            table: table.view(),
+            positions: place.view(),
+            sequences: place.view(),
+            norms: normalizes.then(|| ([gain.view(), gain.view()], 1e-6)),
+        };
+        plans.extend(decoder::rotary(rotary, explain)?);
+        let norm =
+            Normalize { x: x.view(), gain: gain.view(), eps: 1e-6, residual: Some(x.view()), out: out.view_mut() };
+        plans.extend(decoder::rms_norm(norm, explain)?);
+        let (mut ids, mut weights) = (tensor(I32, &[1, 8])?, tensor(F32, &[1, 8])?);
+        let top_k = TopK { logits: x.view(), ids: ids.view_mut(), weights: weights.view_mut(), renormalizes: true };
+        plans.extend(decoder::top_k(top_k, explain)?);
+    }
+    Ok(plans)
+}
+
 /// The kernels of the other operations, and of the options that the kinds above lack.
 pub fn others(target: Target) -> skinnygemm::Result<HashSet<Source>> {
     let (tensor, target) = (|dtype, shape: &[usize]| Tensor::zeros(dtype, shape, Device::Cpu), Some(target));
@@ -157,6 +187,7 @@ pub fn others(target: Target) -> skinnygemm::Result<HashSet<Source>> {
         let kernel = (m <= 16).then_some("skinny:prologue=1");
         plans.push(Planner { kernel, ..Planner::new(target.expect("it was given")) }.explain(&signature)?);
     }
+    plans.extend(of_a_decoder(target.expect("it was given"))?);
     let tiny = Weight::quantize(View::new(&[1e-30f32; 256], &[16, 16])?, "nvfp4".parse()?)?;
     plans.push(Linear::input(&tensor(BF16, &[4, 16])?).weight(&tiny).explain(target)?);
     Ok(plans.iter().flat_map(code::sources).cloned().chain(code::packing_sources()).collect())

@@ -5,6 +5,7 @@
 //! 2³¹ on the CPU.
 
 mod behaviour;
+mod decoder;
 mod experts;
 mod invariance;
 mod packing;
@@ -47,7 +48,7 @@ const SERIES: [(&str, [usize; 2]); 12] = [
     ("expert_configurations", [2, 3]),
 ];
 /// The core set under qemu: each kernel with each format and type, and one test of each other operation.
-const UNDER_QEMU: [&str; 9] = [
+const UNDER_QEMU: [&str; 10] = [
     "known_faults",
     "magnitudes",
     "formats",
@@ -57,6 +58,7 @@ const UNDER_QEMU: [&str; 9] = [
     "casts_from_bf16",
     "dynamic_quantize_0",
     "reductions_0",
+    "decoder",
 ];
 
 /// A device, and how much it is asked to do.
@@ -214,7 +216,7 @@ fn trials(subject: Subject, full: bool) -> Vec<Trial> {
             trials.push(trial(subject, &format!("configurations_{i}_{seed}"), cases, Coverage::Configurations(share)));
         }
     }
-    for (name, test, large) in behaviour::TESTS.into_iter().chain(experts::TESTS) {
+    for (name, test, large) in behaviour::TESTS.into_iter().chain(experts::TESTS).chain(decoder::TESTS) {
         let affordable =
             !large || (full && device == Device::Cpu) || matches!(device, Device::Cuda(_) | Device::Hip(_));
         let run = move || test(device).map_err(|error| error.to_string().into());

@@ -60,9 +60,9 @@ struct Norm {
   SG_DEVICE float factor(float squares) const { return inverse_root(fma(squares, share, eps)); }
 };
 
-template <Type kType, Type kGain>
-SG_DEVICE LaneColumns<kType> normalized(const LaneColumns<kType>& x, float factor, const LaneColumns<kGain>& gain) {
-  const auto value = [&](u32 i) { return x[i] * factor * gain[i]; };
+// `value(i)` for each of a lane's columns.
+template <Type kType, class Value>
+SG_DEVICE LaneColumns<kType> rounded_columns(Value value) {
   LaneColumns<kType> result;
   SG_UNROLL
   for (u32 i = 0; i < 4 * result.kVectors; i++) {
@@ -70,6 +70,11 @@ SG_DEVICE LaneColumns<kType> normalized(const LaneColumns<kType>& x, float facto
     else result.parts[0].words.word[i] = to_halves<kType>(value(2 * i), value(2 * i + 1));
   }
   return result;
+}
+
+template <Type kType, Type kGain>
+SG_DEVICE LaneColumns<kType> normalized(const LaneColumns<kType>& x, float factor, const LaneColumns<kGain>& gain) {
+  return rounded_columns<kType>([&](u32 i) { return x[i] * factor * gain[i]; });
 }
 
 }  // namespace sg

@@ -8,6 +8,8 @@ namespace sg {
 // Mirrors `gpu::args::NormArgs`. The rows of `out` are whole vectors.
 struct NormArgs {
   Matrix x, out;
+  // Contiguous, and of the type of x.
+  const u8* residual;
   Norm norm;
   u32 k, padding;
   RowAxes x_axes;
@@ -35,12 +37,17 @@ SG_DEVICE void normalize(const NormArgs& args) {
   const auto load_gain = [&](u32 first) {
     return load_columns<C, C::kGain>(gains.data, gains.column_stride, first + own, args.k);
   };
+  const auto load_residual = [&](u32 first) {
+    constexpr u32 kSize = size_of(C::kX);
+    if constexpr (!C::kResidual) return LaneColumns<C::kX>{};
+    else return load_columns<C, C::kX>(args.residual + u64(block_x()) * args.k * kSize, kSize, first + own, args.k);
+  };
   if (own < args.k) prefetch(gains.data + own * gains.column_stride);
   launch_dependents();
   grid_dependency_wait();
 
   // Most rows take one round, whose columns stay in registers.
-  auto x = load_x(0);
+  auto x = load_x(0), residual = load_residual(0);
   auto gain = load_gain(0);
   float squares = 0;
   SG_NO_UNROLL
@@ -57,8 +64,9 @@ SG_DEVICE void normalize(const NormArgs& args) {
   u8* out = args.out.data + block_x() * args.out.row_stride;
   SG_NO_UNROLL
   for (u32 first = 0; first + own < args.k; first += kRoundColumns) {
-    if (first) x = load_x(first), gain = load_gain(first);
-    const auto result = normalized(x, factor, gain);
+    if (first) x = load_x(first), gain = load_gain(first), residual = load_residual(first);
+    const auto sum = [&](u32 i) { return fma(x[i] * factor, gain[i], residual[i]); };
+    const auto result = C::kResidual ? rounded_columns<C::kX>(sum) : normalized(x, factor, gain);
     SG_UNROLL
     for (u32 part = 0, column = first + own; part < x.kVectors; part++, column += x.kPerVector)
       if (column < args.k) result.parts[part].store_to(out + column * u64(x.kSize));

@@ -21,8 +21,8 @@ class PairFinder {
   static constexpr u32 kEarlier = 1 << 16;
 
   const Routing& routing;
-  const bool is_lone = routing.pairs == routing.top_k, by_pair = is_lone || routing.pairs <= routing.experts;
-  const u32 own = block_y(), most = kept(most_pairs<C>(routing));
+  const bool by_pair = C::kLone || routing.pairs <= routing.experts;
+  const u32 own = block_y(), most = C::kLone ? 1 : kept(most_pairs<C>(routing));
   const u8* const own_id = by_pair ? kept(routing.id_at(own)) : nullptr;
   const u32 counter = shared_memory() + C::Smem::Counter::at(), list = shared_memory() + C::Smem::Pairs::at();
 
@@ -43,7 +43,7 @@ class PairFinder {
   SG_DEVICE Found find(Routing::Loaded id) const {
     const auto own_expert = [&] { return by_pair ? routing.expert_of(id) : own < routing.experts ? own : kNone; };
     u32 count = 1;
-    if (!is_lone) {
+    if constexpr (!C::kLone) {
       constexpr u32 kTogether = divide_up(4, C::kWarps);
       routing.for_each_pair<kTogether>(thread_index(), routing.pairs, C::kWarps * kLanes, [&](u32 pair, u32 its) {
         const u32 more = by_pair && pair < own ? kEarlier + 1 : 1;

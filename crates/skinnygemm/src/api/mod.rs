@@ -12,6 +12,6 @@ pub use convert::Convert;
 pub use dynamic::DynamicQuantize;
 pub use experts::{Experts, ExpertsInput, ExpertsStacks, GroupedLinear, GroupedLinearInput};
 pub use linear::{Linear, LinearInput};
-pub(crate) use options::{dispatch, explain};
+pub(crate) use options::{Options, Served, during, explain};
 pub(crate) use projections::runs_unsorted;
 pub use reduce::Reduce;

@@ -10,6 +10,8 @@ use crate::ops::experts::{CombineProblem, PermuteProblem, SortProblem};
 use crate::ops::gather::GatherProblem;
 use crate::ops::norm::NormProblem;
 use crate::ops::reduce::ReduceProblem;
+use crate::ops::rotary::RotaryProblem;
+use crate::ops::top_k::TopKProblem;
 use crate::ops::{Operation, Problem};
 use crate::plan::{self, Dispatch, Kernel, Plan, Plans, Queue, Ready, Request};
 use crate::target::Target;
@@ -39,6 +41,7 @@ macro_rules! serve {
 
 serve!(Problem: LINEAR, ConvertProblem: CONVERT, ReduceProblem: REDUCE, GatherProblem: GATHER);
 serve!(NormProblem: NORM, SortProblem: SORT, PermuteProblem: PERMUTE, CombineProblem: COMBINE);
+serve!(RotaryProblem: ROTARY, TopKProblem: TOP_K);
 
 pub(crate) fn explain<P: Served>(
     problem: &P,
@@ -49,17 +52,8 @@ pub(crate) fn explain<P: Served>(
     Ok(plan::select(P::kernels(&target), problem, target, device, request)?.explain())
 }
 
-/// Plans and launches an operation on the default stream.
-///
-/// # Safety
-/// As for [`Dispatch::dispatch`].
-pub(crate) unsafe fn dispatch<P: Served>(problem: P, call: &P::Call<'_>, device: Device) -> Result<()> {
-    // SAFETY: the caller vouches for the call.
-    unsafe { Options::default().dispatch(problem, call, device) }
-}
-
 #[derive(Clone, Default)]
-pub(super) struct Options<'a> {
+pub(crate) struct Options<'a> {
     pub request: Request,
     pub stream: Option<&'a Stream>,
     pub allocator: Option<&'a dyn Allocator>,
@@ -135,7 +129,7 @@ impl<P: Served> Dispatch<P> for Options<'_> {
 }
 
 /// Puts the name of the operation in front of an error.
-pub(super) fn during<T>(operation: &str, work: impl FnOnce() -> Result<T>) -> Result<T> {
+pub(crate) fn during<T>(operation: &str, work: impl FnOnce() -> Result<T>) -> Result<T> {
     work().map_err(|cause| cause.during(operation))
 }
 

@@ -6,6 +6,7 @@ mod avx2;
 #[cfg(target_arch = "x86_64")]
 mod avx512;
 mod convert;
+mod decoder;
 mod elements;
 mod experts;
 mod floor;
@@ -20,6 +21,7 @@ mod simd;
 mod work;
 
 pub(crate) use convert::CONVERT;
+pub(crate) use decoder::{ROTARY, TOP_K};
 pub(crate) use experts::{COMBINE, PERMUTE, SORT};
 pub(crate) use floor::read_only;
 pub(crate) use gather::GATHER;

@@ -49,7 +49,7 @@ struct Rows<'a>(&'a NormCall, Range<usize>);
 impl Routine for Rows<'_> {
     #[inline(always)]
     unsafe fn run<S: Simd>(self, simd: S) {
-        let Self(NormCall { k, x, norm, out, .. }, rows) = self;
+        let Self(NormCall { k, x, norm, residual, out, .. }, rows) = self;
         let (mut values, mut gains) = ([0.0; CHUNK], [0.0; CHUNK]);
         let chunks = || (0..*k).step_by(CHUNK).map(|first| (first, CHUNK.min(k - first)));
         for row in rows {
@@ -71,7 +71,12 @@ impl Routine for Rows<'_> {
                 unsafe {
                     read_floats(simd, x.dtype, Run::in_row(x, row, first), values);
                     read_floats(simd, norm.gain.dtype, Run::in_row(&norm.gain, 0, first), gains);
-                    values.iter_mut().zip(gains).for_each(|(value, gain)| *value = *value * factor * *gain);
+                    values.iter_mut().zip(&*gains).for_each(|(value, gain)| *value = *value * factor * gain);
+                    if let Some(residual) = residual {
+                        let terms = gains;
+                        read_floats(simd, residual.dtype, Run::in_row(residual, row, first), terms);
+                        values.iter_mut().zip(terms).for_each(|(value, term)| *value += *term);
+                    }
                     write_floats(simd, values, out.dtype, false, Run::in_row(out, row, first));
                 }
             }

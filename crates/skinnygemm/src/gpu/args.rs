@@ -45,7 +45,7 @@ plain_structs! {
     }
     PanelArgs { linear: LinearArgs; panel: usize; pitch: isize; first_token, tokens, first_row, rows: u32; part_bytes: isize; }
     GatherArgs { x, out: Matrix; x_axes: RowAxes; columns: usize; m, k: u32; }
-    NormArgs { x, out: Matrix; norm: Norm; k, padding: u32; x_axes: RowAxes; }
+    NormArgs { x, out: Matrix; residual: usize; norm: Norm; k, padding: u32; x_axes: RowAxes; }
     SortArgs { rows, weights: usize; tables: [usize; 2]; tile_rows: [u32; 2]; routing: Routing; }
     PermuteArgs {
         rows, columns: usize;
@@ -64,6 +64,12 @@ plain_structs! {
 }
 
 plain_structs! {
+    RotaryArgs {
+        qkv, queries, keys, values, table, positions, sequences, query_gain, key_gain: usize;
+        query_heads, kv_heads, table_rows, batch, capacity: u32;
+        eps: f32;
+    }
+    TopKArgs { logits, ids, weights: usize; top_k, renormalizes: u32; }
     ReadArgs { data, vectors, sink: usize; }
     ConvertArgs { data: [usize; 4]; items, line: usize; scale: f32; padding: u32; walk: Walk<5>; }
     ReduceArgs {
@@ -223,7 +229,8 @@ impl Norm {
 impl NormArgs {
     pub(super) fn new(call: &ops::norm::NormCall) -> Self {
         let ((x, x_axes), out) = (convert(&call.x), convert(&call.out).0);
-        Self { x, out, norm: Norm::new(&call.norm, call.k), k: call.k as u32, padding: 0, x_axes }
+        let residual = call.residual.as_ref().map_or(0, |it| it.address);
+        Self { x, out, residual, norm: Norm::new(&call.norm, call.k), k: call.k as u32, padding: 0, x_axes }
     }
 }
 

@@ -3,6 +3,7 @@
 mod args;
 mod convert;
 pub(crate) mod cost;
+mod decoder;
 mod experts;
 mod fields;
 mod floor;
@@ -15,6 +16,7 @@ mod reduce;
 
 pub(crate) use args::fields_of;
 pub(crate) use convert::CONVERT;
+pub(crate) use decoder::{ROTARY, TOP_K};
 pub(crate) use experts::{COMBINE, PERMUTE, SORT, launches_around};
 pub use fields::Field;
 pub(crate) use floor::read_only;

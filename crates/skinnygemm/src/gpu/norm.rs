@@ -21,7 +21,8 @@ constants! {
         kWarps: u32,
         kX: DType,
         kGain: DType,
-        /// Whether both are whole, aligned vectors.
+        kResidual: bool,
+        /// Whether all three are whole, aligned vectors.
         kVectors: bool,
     }
 }
@@ -30,7 +31,13 @@ constants! {
 fn source(problem: &NormProblem) -> Source {
     let warps = (problem.k as u32).div_ceil(CHUNK_COLUMNS).next_power_of_two();
     let warps = if problem.has_vectors { warps.clamp(LEAST_WARPS, MOST_WARPS) } else { LEAST_WARPS };
-    let constants = Constants { kWarps: warps, kX: problem.x, kGain: problem.gain, kVectors: problem.has_vectors };
+    let constants = Constants {
+        kWarps: warps,
+        kX: problem.x,
+        kGain: problem.gain,
+        kResidual: problem.has_residual,
+        kVectors: problem.has_vectors,
+    };
     Source::new("convert/normalize.h", "normalize", "NormArgs", warps).with(constants)
 }
 
@@ -40,7 +47,10 @@ fn grid(m: usize) -> Grid {
 
 /// The launch for a contiguous x, and a gain of its type.
 pub(crate) fn norm_launch(&Problem { m, k, x, .. }: &Problem) -> (Source, Grid) {
-    (source(&NormProblem { x: x.dtype, gain: x.dtype, k, has_vectors: x.has_whole_vectors(k) }), grid(m))
+    (
+        source(&NormProblem { x: x.dtype, gain: x.dtype, k, has_residual: false, has_vectors: x.has_whole_vectors(k) }),
+        grid(m),
+    )
 }
 
 struct Normalize;

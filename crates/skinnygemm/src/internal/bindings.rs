@@ -4,6 +4,11 @@ pub use crate::driver::set_site_folders;
 pub use crate::observe::Observer;
 pub use crate::threads::adopt_openmp;
 
+/// A number that changes whenever other tuning tables are loaded.
+pub fn tuning_generation() -> u64 {
+    crate::tuning::generation()
+}
+
 /// For the bindings, whose arguments are optional.
 pub trait With: Sized {
     /// Calls a builder's setter if there is a value for it.

@@ -3,8 +3,8 @@
 pub mod bindings;
 pub mod code;
 pub mod costs;
+pub mod decoder;
 pub mod memory;
-pub mod norm;
 pub mod planning;
 pub mod timing;
 pub mod unpacked;

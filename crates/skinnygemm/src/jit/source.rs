@@ -37,6 +37,8 @@ pub(crate) const HEADERS: &[(&str, &str)] = embed![
     "convert/gather.h",
     "convert/normalize.h",
     "convert/pack.h",
+    "decoder/rotary.h",
+    "decoder/top_k.h",
     "epilogue/epilogue.h",
     "epilogue/expert_sum.h",
     "epilogue/split_k.h",

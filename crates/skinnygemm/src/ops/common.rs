@@ -2,6 +2,7 @@
 
 use crate::dtype::DType;
 use crate::error::{Result, ensure, list};
+use crate::limits::MOST_SIZE;
 use crate::tensor::{Device, Dims, Tensor, View, overlaps, overlaps_itself};
 
 /// A number, or a tensor on the device of the call. A tensor is never read back to the host.
@@ -113,6 +114,25 @@ pub(super) fn check_place(name: &str, view: &View<'_>, home: Device) -> Result<(
         view.dtype,
         view.dtype.size()
     );
+    Ok(())
+}
+
+/// For an operand that must be row-major, with exactly this type and shape.
+pub(super) fn check_dense(name: &str, view: &View<'_>, dtype: DType, shape: &[usize], home: Device) -> Result<()> {
+    check_type(name, view.dtype, [dtype])?;
+    ensure!(view.shape[..] == *shape, InvalidArgument, "{name} has shape {:?}; it must be {shape:?}", view.shape);
+    ensure!(shape.iter().all(|&it| it <= MOST_SIZE), InvalidArgument, "{name} {shape:?} has a size over {MOST_SIZE}");
+    let dense = View::unplaced(dtype, home, shape)?;
+    let is_dense = view.is_empty() || view.axes().zip(dense.axes()).all(|(own, wanted)| own.0 == 1 || own == wanted);
+    ensure!(is_dense, InvalidArgument, "{name} has the byte strides {:?}; it must be contiguous", view.strides);
+    check_place(name, view, home)
+}
+
+/// No result may share memory with another, or with an input.
+pub(super) fn check_apart<'a>(results: &[&'a View<'a>], inputs: impl IntoIterator<Item = &'a View<'a>>) -> Result<()> {
+    let among_results = results.iter().enumerate().any(|(i, a)| results[..i].iter().any(|b| overlaps(a, b)));
+    let shared = among_results || inputs.into_iter().any(|input| results.iter().any(|it| overlaps(it, input)));
+    ensure!(!shared, InvalidArgument, "a result overlaps another operand; write to other memory");
     Ok(())
 }
 

@@ -9,6 +9,8 @@ mod linear;
 pub(crate) mod norm;
 mod pieces;
 pub(crate) mod reduce;
+pub(crate) mod rotary;
+pub(crate) mod top_k;
 pub(crate) mod walk;
 
 use std::hash::Hash;

@@ -111,7 +111,7 @@ where
         let (x, norm) = (&piece.x, piece.rms_norm.as_ref().expect("the call has a norm").check(&piece.x)?);
         let (out, m, k) =
             (self.allocate(x.dtype, &x.shape, staged)?, piece.leading().iter().product(), x.shape[x.shape.len() - 1]);
-        let call = NormCall { m, k, x: Matrix::new("x", x)?, norm, out: Matrix::new("x", &out)? };
+        let call = NormCall { m, k, x: Matrix::new("x", x)?, norm, residual: None, out: Matrix::new("x", &out)? };
         // SAFETY: the problem is that of the call, and the views vouch for the addresses.
         unsafe { self.dispatcher.dispatch(call.problem(), &call, x.device) }.map(|()| out)
     }

@@ -108,6 +108,8 @@ constants! {
         kUsual: bool,
         /// The most tokens that a block finishes.
         kResultTokens: u32,
+        /// Whether the pairs are those of one token, so that each is a tile and none has to be looked for.
+        kLone: bool,
         resident: ResidentConstants,
     }
 

@@ -126,6 +126,10 @@ impl Skinny {
         }
     }
 
+    fn is_lone(&self) -> bool {
+        self.mainloop.problem.form() == Form::Pairs && self.mainloop.problem.m == 1
+    }
+
     /// Whether `kernels/epilogue/usual.h` serves the call. It holds the operands of all a thread's runs at once.
     fn is_usual(&self) -> bool {
         let Mainloop { problem, half, strips, .. } = &self.mainloop;
@@ -291,8 +295,10 @@ impl Skinny {
         let addends = offsets || (it.span() == 16 && it.format().is_some_and(|format| format.is_asymmetric()));
         let amd =
             if it.gpu.is_amd() { spread + masks + 8 * fragments + 12 * it.strips * u32::from(addends) } else { 0 };
-        // The usual epilogue of a gate needs this many beside what a block keeps for its next tile of pairs.
-        let least = if it.problem.form() == Form::Pairs && it.problem.gated && it.format().is_some() { 80 } else { 64 };
+        // The usual epilogue of a gate needs this many beside what a block keeps for its next tile of pairs. One token
+        // has no next tile, and gains from fewer: the blocks of the sum behind it can then start beside its own.
+        let has_next_tile = it.problem.form() == Form::Pairs && !self.is_lone();
+        let least = if has_next_tile && it.problem.gated && it.format().is_some() { 80 } else { 64 };
         (it.strips * per_strip + fragments * (it.step / 8 + 8) + 12 + extra + gathers + blackwell + amd + routing)
             .max(least)
             .next_multiple_of(8)
@@ -358,6 +364,7 @@ impl Tiling for Skinny {
         let source = source.with(SkinnyConstants {
             kUsual: self.is_usual(),
             kResultTokens: self.most_result_tokens(),
+            kLone: self.is_lone(),
             resident: ResidentX::constants(self.resident),
         });
         Launch {

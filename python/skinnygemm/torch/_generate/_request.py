@@ -1,0 +1,174 @@
+"""One call of ``generate``, as transformers hands it to its loop. What is not on a list here is not served."""
+
+from typing import Any, NamedTuple
+
+import torch
+import transformers
+from torch import Tensor
+from torch.nn.modules import module as _modules
+from torch.utils import _python_dispatch
+from transformers.generation import logits_process
+from transformers.generation.stopping_criteria import MaxLengthCriteria
+
+from skinnygemm.torch._generate._architectures import architecture_of, body_of
+from skinnygemm.torch._generate._decoder import Decoder
+from skinnygemm.torch._generate._provenance import NotServedError
+
+_SETTINGS = {
+    *("max_length", "max_new_tokens", "min_length", "min_new_tokens", "max_time", "stop_strings"),
+    *("do_sample", "temperature", "top_k", "top_p", "min_p", "repetition_penalty", "num_return_sequences"),
+    *("no_repeat_ngram_size", "bad_words_ids", "suppress_tokens", "begin_suppress_tokens"),
+    *("output_scores", "output_logits", "return_dict_in_generate"),
+    *("pad_token_id", "bos_token_id", "eos_token_id", "disable_compile", "transformers_version"),
+}
+# Those that the settings above make. Our loop calls them as transformers' does.
+_PROCESSORS = (
+    logits_process.MinLengthLogitsProcessor,
+    logits_process.MinNewTokensLengthLogitsProcessor,
+    logits_process.TemperatureLogitsWarper,
+    logits_process.TopKLogitsWarper,
+    logits_process.TopPLogitsWarper,
+    logits_process.MinPLogitsWarper,
+    logits_process.RepetitionPenaltyLogitsProcessor,
+    logits_process.NoRepeatNGramLogitsProcessor,
+    logits_process.NoBadWordsLogitsProcessor,
+    logits_process.SuppressTokensLogitsProcessor,
+    logits_process.SuppressTokensAtBeginLogitsProcessor,
+)
+# Newer versions of transformers have the first.
+_CACHE_NAMES = ("cache", "past_key_values")
+
+
+class Request(NamedTuple):
+    prompts: Tensor
+    # Without the padding.
+    lengths: list[int]
+    # The columns of the result, unless every sequence ends sooner.
+    most_columns: int
+    processors: list[Any]
+    criteria: list[Any]
+    settings: Any
+    streamer: Any
+    # An empty cache of transformers, and what its outputs call that.
+    cache: Any
+    cache_name: str
+    # Whether the caller may get to see it.
+    fills_cache: bool
+
+
+def check_context() -> None:
+    """Whatever watches PyTorch's modules or operators would miss our calls."""
+    if _modules._global_forward_hooks or _modules._global_forward_pre_hooks:
+        raise NotServedError("there is a hook on all modules")
+    if torch.compiler.is_compiling() or _python_dispatch._is_in_torch_dispatch_mode:
+        raise NotServedError("PyTorch's operators are being traced")
+
+
+def _check_settings(settings: Any, processors: Any) -> None:
+    defaults = settings._get_default_generation_params() | {"cache_implementation": "dynamic"}
+    for name, value in vars(settings).items():
+        is_unset = value is None or value is False or (name in defaults and value == defaults[name])
+        if not (is_unset or name in _SETTINGS or name.startswith("_")):
+            raise NotServedError(f"the call has the setting {name}")
+    for processor in processors:
+        if type(processor) not in _PROCESSORS:
+            raise NotServedError(f"the call has the logits processor {type(processor).__name__}")
+
+
+def _lengths(prompts: Tensor, mask: Tensor | None, positions: Tensor | None) -> list[int]:
+    if prompts.ndim != 2 or prompts.numel() == 0 or (mask is not None and mask.shape != prompts.shape):
+        raise NotServedError("the call has no tokens, or a mask of another shape")
+    batch, width = prompts.shape
+    mask = torch.ones(batch, width, device="cpu") if mask is None else mask.cpu()
+    lengths = mask.count_nonzero(1)
+    usual = torch.arange(-width, 0, device="cpu") + lengths[:, None]
+    if not (lengths.all() and (mask == (usual >= 0)).all()):
+        raise NotServedError("the call's mask is not padding on the left")
+    fits = positions is None or positions.shape in (prompts.shape, (1, width))
+    if not fits or (positions is not None and not ((positions.cpu() == usual) | (usual < 0)).all()):
+        raise NotServedError("the call has position_ids of its own")
+    return lengths.tolist()
+
+
+def _check_inputs(model: Any, prompts: Tensor, inputs: dict[str, Any]) -> None:
+    if not inputs.get("use_cache"):
+        raise NotServedError("the call has the setting use_cache")
+    for name, value in inputs.items():
+        is_usual = name in ("attention_mask", "position_ids", "cache_position", "use_cache", *_CACHE_NAMES)
+        is_text = name == "token_type_ids" and value is not None and not value.any()
+        is_empty = value is None or value is False or (isinstance(value, dict) and not value)
+        if not (is_usual or is_text or is_empty or (name == "logits_to_keep" and isinstance(value, int))):
+            raise NotServedError(f"the call has the input {name}")
+    if body_of(model) is not model.model and (prompts == model.config.image_token_id).any():
+        raise NotServedError("the prompt has an image's token")
+
+
+def _check_cache(cache: Any, decoder: Decoder) -> None:
+    if (
+        type(cache) is not transformers.DynamicCache
+        or getattr(cache, "_is_user_defined", False)
+        or cache.get_seq_length()
+    ):
+        raise NotServedError("the call has a cache of its own")
+    windows = [getattr(it, "sliding_window", None) for it in cache.layers]
+    if windows != [it.window for it in decoder.attentions]:
+        raise NotServedError("transformers gives its cache other windows than its layers")
+
+
+def _check_angles(model: Any, longest: int, most_columns: int) -> None:
+    """Some rotary embeddings change with the length of the text, from a limit on."""
+    rotary, config = body_of(model).rotary_emb, body_of(model).config
+    kinds = rotary.rope_type.values() if isinstance(rotary.rope_type, dict) else [rotary.rope_type]
+    if any("dynamic" in it for it in kinds) and most_columns > rotary.original_max_seq_len:
+        raise NotServedError(f"its rotary embedding changes after {rotary.original_max_seq_len} tokens")
+    if "longrope" in kinds or architecture_of(model).is_phi:
+        limit = (
+            config.rope_parameters.get("original_max_position_embeddings") or config.original_max_position_embeddings
+        )
+        if longest <= limit < most_columns:
+            raise NotServedError(f"its rotary embedding changes after {limit} tokens, which the call may reach")
+
+
+def _marks_users_caches(model: Any) -> bool:
+    return "_is_user_defined" in type(model)._prepare_cache_for_generation.__code__.co_names
+
+
+def read(
+    model: Any,
+    decoder: Decoder,
+    input_ids: Tensor,
+    logits_processor: Any,
+    stopping_criteria: Any,
+    generation_config: Any,
+    synced_gpus: bool = False,
+    streamer: Any = None,
+    **inputs: Any,
+) -> Request:
+    """From ``input_ids`` on, the parameters are those of transformers' loop."""
+    device, dtype = decoder.embedding.device, decoder.embedding.dtype
+    if synced_gpus:
+        raise NotServedError("the call has the setting synced_gpus")
+    if torch.is_autocast_enabled(device.type) and torch.get_autocast_dtype(device.type) != dtype:
+        raise NotServedError(f"autocast is on, and asks for another type than {dtype}")
+    _check_settings(generation_config, logits_processor)
+    _check_inputs(model, input_ids, inputs)
+    cache_name = next((it for it in _CACHE_NAMES if it in inputs), "")
+    _check_cache(inputs.get(cache_name), decoder)
+    lengths = _lengths(input_ids, inputs.get("attention_mask"), inputs.get("position_ids"))
+    limits = [it.max_length for it in stopping_criteria if type(it) is MaxLengthCriteria]
+    if not limits:
+        raise NotServedError("the call has no greatest length")
+    most_columns = max(min(limits), input_ids.shape[1] + 1)
+    _check_angles(model, max(lengths), most_columns)
+    return Request(
+        input_ids,
+        lengths,
+        most_columns,
+        list(logits_processor),
+        list(stopping_criteria),
+        generation_config,
+        streamer,
+        inputs[cache_name],
+        cache_name,
+        bool(generation_config.return_dict_in_generate) or not _marks_users_caches(model),
+    )
