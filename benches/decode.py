@@ -58,7 +58,7 @@ def busy_seconds(model: Any, call: Call) -> float:
     """How long the GPU has any work during a call. Kernels overlap, so it is less than the sum of their times."""
     with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CUDA]) as profile:
         call.seconds(model)
-    events = profile.profiler.kineto_results.events()  # type: ignore[union-attr]
+    events = profile.profiler.kineto_results.events()
     spans = sorted((it.start_ns(), it.end_ns()) for it in events if it.device_type().name == "CUDA")
     busy = reached = 0
     for start, end in spans:

@@ -3,6 +3,7 @@
 import itertools
 
 import torch
+from torch.utils._pytree import tree_map
 
 from skinnygemm.torch._generate import _attention, _graphs, _workspace
 
@@ -17,14 +18,14 @@ class Graph:
 
     @staticmethod
     def addresses_of(work):
-        cache = work.__self__.cache
-        return [it.data_ptr() for it in (*cache.layers, *cache.tables.values())]
+        cache = getattr(work, "__self__", None) and work.__self__.cache
+        return cache and [it.data_ptr() for it in (*cache.layers, *cache.tables.values())]
 
-    @torch.inference_mode(False)
-    @torch.no_grad()
+    @_graphs.lasting()
     def replay(self):
         assert self.addresses_of(self.work) == self.addresses, "the cache has moved since the capture"
-        self.result = self.work() if self.result is None else self.result.copy_(self.work())
+        result = self.work()
+        self.result = result if self.result is None else tree_map(torch.Tensor.copy_, self.result, result)
         return self.result
 
 

@@ -80,13 +80,22 @@ def test_gemma_for_text_and_images_is_served_for_text(device):
             "begin_suppress_tokens": [8],
         },
         {"max_new_tokens": 1},
+        {"min_new_tokens": 3, "eos_token_id": [5, 500], "do_sample": True, "top_k": 0},
+        {"logits_processor": [transformers.TopKLogitsWarper(9)], "min_length": 8, "eos_token_id": 5},
     ],
-    ids=str,
+    ids=" ".join,
 )
 def test_the_same_seed_gives_the_same_tokens_and_scores(settings, way):
     ours, theirs = both(fast(device=way), prompts([6, 2], way), output_scores=True, **settings)
     assert torch.equal(ours.sequences, theirs.sequences) and ours.keys() == theirs.keys()
     torch.testing.assert_close(ours.scores, theirs.scores, rtol=0, atol=1e-4)
+
+
+def test_a_nan_is_not_sampled_from():
+    model = fast()
+    model.model.norm.weight[3] = torch.nan
+    with pytest.raises(RuntimeError, match="scores have a NaN"):
+        model.generate(**prompts([3]), do_sample=True, max_new_tokens=2)
 
 
 class Recorder(transformers.generation.BaseStreamer):

@@ -28,11 +28,20 @@ def test_one_graph_serves_other_prompts_settings_and_modes(with_graphs, captures
     model = fast("gemma3_text", with_graphs)
     with torch.inference_mode():
         assert_agree(model, prompts([9, 4], with_graphs))
-    tokens = assert_agree(model, prompts([2, 30], with_graphs), do_sample=True, max_new_tokens=12)
+    tokens = assert_agree(model, prompts([2, 30], with_graphs), repetition_penalty=1.2, max_new_tokens=12)
     assert len(captures) == 1 and not tokens.is_inference()
     for lengths in ([3], [5, 5], [7]):
         assert_agree(model, prompts(lengths, with_graphs))
     assert len(captures) == 2
+
+
+def test_a_sampler_is_reused_only_with_its_own_settings(with_graphs, captures):
+    model, counts = fast("llama 3", with_graphs), []
+    for mode, temperature in [(torch.inference_mode, 0.1), (torch.no_grad, 0.1), (torch.no_grad, 5.0)]:
+        with mode():
+            assert_agree(model, prompts([3, 4], with_graphs), do_sample=True, temperature=temperature, top_p=0.9)
+        counts.append(len(captures))
+    assert counts == [2, 2, 3]
 
 
 def layer(model):

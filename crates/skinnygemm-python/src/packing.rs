@@ -27,7 +27,8 @@ pub fn copy_into(weight: &PyWeight, memory: &Bound<'_, PyAny>) -> PyResult<()> {
 #[pyfunction]
 pub fn adjoined(py: Python<'_>, parts: Vec<PyRef<'_, PyWeight>>) -> PyResult<Option<PyWeight>> {
     let parts: Vec<_> = parts.iter().map(|it| it.checked(py)).collect::<PyResult<_>>()?;
-    Ok(internal::memory::adjoined(&parts).map(PyWeight::from))
+    let whole = internal::memory::adjoined(&parts).map(|it| internal::memory::without_owner(&it));
+    Ok(whole.transpose().or_raise(py)?.map(PyWeight::from))
 }
 
 /// What the bytes of a packed weight mean. ``str`` gives a text that parses back.

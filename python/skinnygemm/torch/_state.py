@@ -52,7 +52,7 @@ def save(layer: Any, state: dict[str, Any], prefix: str) -> None:
     for key in (prefix + "weight", prefix + "bias") if layer._was_joined else ():
         part = state.get(key)
         if type(part) is torch.Tensor and not part.is_meta and part.untyped_storage().nbytes() > part.nbytes:
-            state[key] = dlpack.from_dlpack(dlpack.to_dlpack(part))
+            state[key] = dlpack.from_dlpack(torch._C._to_dlpack(part))
 
 
 def is_placeholder(value: Any) -> bool:

@@ -25,6 +25,11 @@ pub fn owner_of(weight: &Weight) -> Option<&(dyn Any + Send + Sync)> {
     weight.owner()
 }
 
+/// The same weight without a copy, for which [`owner_of`] finds nothing of the caller's.
+pub fn without_owner(weight: &Weight) -> Result<Weight> {
+    weight.without_owner()
+}
+
 /// The rows of `parts` as one weight, without a copy, if they lie one below the other in one buffer.
 pub fn adjoined(parts: &[&Weight]) -> Option<Weight> {
     Weight::adjoined(parts)

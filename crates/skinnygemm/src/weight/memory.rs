@@ -154,6 +154,14 @@ impl Weight {
         owner.downcast_ref::<Self>().map_or(Some(owner), Self::owner)
     }
 
+    /// The same weight, whose memory stays valid but has no owner to show.
+    pub(crate) fn without_owner(&self) -> Result<Self> {
+        let Inner { packing, start, ref layout, ref buffer } = *self.0;
+        // SAFETY: the clone keeps the memory valid. It is in a tuple, where `owner` does not look.
+        let buffer = unsafe { Buffer::lent(self.address(), buffer.len(), self.device(), Box::new((self.clone(),))) }?;
+        Ok(Self(Arc::new(Inner { packing, layout: layout.clone(), start, buffer })))
+    }
+
     /// The bytes from its first code to the end of its buffer.
     pub(crate) fn memory(&self) -> View<'_> {
         // SAFETY: the buffer has these bytes, and nothing writes them while the weight is used.

@@ -3,14 +3,22 @@
 import contextlib
 import functools
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from typing import Any
 
 import torch
 
 from skinnygemm import _core
 
 # Held during a capture, and by our own draws of random numbers.
-LOCK = threading.RLock()
+LOCK = threading.Lock()
+
+
+@contextlib.contextmanager
+def lasting() -> Iterator[None]:
+    """For tensors that a later call writes, which may not be in inference mode."""
+    with torch.inference_mode(False), torch.no_grad():
+        yield
 
 
 def can_capture(device: torch.device) -> bool:
@@ -42,14 +50,14 @@ class Graph:
     pool reserved until memory runs out. Raises a RuntimeError if another thread synchronized the device meanwhile.
     """
 
-    result: torch.Tensor
+    result: Any
 
-    def __init__(self, work: Callable[[], torch.Tensor], device: torch.device, retired: "Graph | None") -> None:
+    def __init__(self, work: Callable[[], Any], device: torch.device, retired: "Graph | None") -> None:
         self.graph = graph = torch.cuda.CUDAGraph()
         pool = torch.cuda.graph_pool_handle() if retired is None else retired.graph.pool()
         if retired is not None:
             del retired.result
-        with LOCK, torch.cuda.stream(_stream(device)):
+        with LOCK, lasting(), torch.cuda.stream(_stream(device)):
             _begin(graph, device, pool)
             try:
                 self.result = work()
@@ -62,6 +70,6 @@ class Graph:
                         torch._C._cuda_endAllocateToPool(device.index, pool)
                     raise
 
-    def replay(self) -> torch.Tensor:
+    def replay(self) -> Any:
         self.graph.replay()
         return self.result

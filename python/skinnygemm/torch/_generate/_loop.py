@@ -1,4 +1,4 @@
-"""The decoding loop. It chooses tokens with transformers' own processors and PyTorch's generator, as theirs does.
+"""The decoding loop.
 
 The step for a token is queued before the host has seen that token, so a GPU never waits for the host:
 
@@ -16,30 +16,9 @@ from transformers.generation.stopping_criteria import EosTokenCriteria, MaxLengt
 from transformers.generation.utils import GenerateDecoderOnlyOutput
 
 from skinnygemm.torch._generate import _graphs
+from skinnygemm.torch._generate._chooser import Chooser
 from skinnygemm.torch._generate._request import Request
 from skinnygemm.torch._generate._sequences import Sequences
-
-
-class _Chooser:
-    def __init__(self, request: Request) -> None:
-        self.settings, self.processors = request.settings, request.processors
-        records = self.settings.return_dict_in_generate
-        self.scores: Any = () if records and self.settings.output_scores else None
-        self.logits: Any = () if records and self.settings.output_logits else None
-
-    def __call__(self, text: Tensor, logits: Tensor) -> Tensor:
-        if not (self.processors or self.settings.do_sample) and self.scores is None and self.logits is None:
-            return logits.argmax(-1).to(text.device)
-        scores = logits = logits.to(text.device, torch.float32, copy=True)
-        for processor in self.processors:
-            scores = processor(text, scores)
-        self.scores = None if self.scores is None else (*self.scores, scores)
-        self.logits = None if self.logits is None else (*self.logits, logits)
-        if not self.settings.do_sample:
-            return scores.argmax(-1)
-        probabilities = scores.softmax(-1)
-        with _graphs.LOCK:
-            return torch.multinomial(probabilities, 1)[:, 0]
 
 
 class _Ends:
@@ -60,6 +39,7 @@ class _Ends:
         self.news = torch.zeros(2, len(self.ended), dtype=torch.int64, device="cpu", pin_memory=on_gpu)
         self.tokens, self.verdicts = self.news.unbind()
         self.arrival = torch.cuda.Event() if on_gpu else None
+        self.stream = torch.cuda.current_stream(self.device) if on_gpu else None
 
     def pad(self, tokens: Tensor) -> Tensor:
         return tokens if self.mask is None or self.padding is None else self.padding.where(self.mask, tokens)
@@ -69,7 +49,7 @@ class _Ends:
         if self.others:
             self.verdicts.copy_(StoppingCriteriaList(self.others)(text, scores), non_blocking=True)
         if self.arrival is not None:
-            self.arrival.record(torch.cuda.current_stream(self.device))
+            self.arrival.record(self.stream)
 
     def receive(self) -> bool:
         """Whether all have ended."""
@@ -85,7 +65,7 @@ class _Ends:
 
 def run(request: Request, sequences: Sequences) -> Any:
     """Gives what transformers' loop does."""
-    text, choose, ends = request.prompts, _Chooser(request), _Ends(request)
+    text, choose, ends = request.prompts, Chooser(request, sequences), _Ends(request)
     runs_ahead = _graphs.can_capture(sequences.device)
     logits = sequences.prefill(text)
     while True:

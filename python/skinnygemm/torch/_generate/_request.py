@@ -21,14 +21,17 @@ _SETTINGS = {
     *("output_scores", "output_logits", "return_dict_in_generate"),
     *("pad_token_id", "bos_token_id", "eos_token_id", "disable_compile", "transformers_version"),
 }
-# Those that the settings above make. Our loop calls them as transformers' does.
-_PROCESSORS = (
-    logits_process.MinLengthLogitsProcessor,
-    logits_process.MinNewTokensLengthLogitsProcessor,
+# The logits processors that those settings make. Warpers do not look at the text.
+WARPERS = (
     logits_process.TemperatureLogitsWarper,
     logits_process.TopKLogitsWarper,
     logits_process.TopPLogitsWarper,
     logits_process.MinPLogitsWarper,
+)
+_PROCESSORS = (
+    *WARPERS,
+    logits_process.MinLengthLogitsProcessor,
+    logits_process.MinNewTokensLengthLogitsProcessor,
     logits_process.RepetitionPenaltyLogitsProcessor,
     logits_process.NoRepeatNGramLogitsProcessor,
     logits_process.NoBadWordsLogitsProcessor,

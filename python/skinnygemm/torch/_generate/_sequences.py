@@ -1,10 +1,10 @@
 """A batch of sequences on its way through a decoder: the prompts at once, and then a token at a time."""
 
 import logging
-from collections.abc import Iterator
-from contextlib import contextmanager
+from collections.abc import Callable
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -14,13 +14,6 @@ from skinnygemm.torch._generate._decoder import Decoder, Gains
 from skinnygemm.torch._generate._workspace import Workspaces
 
 logger = logging.getLogger("skinnygemm")
-
-
-@contextmanager
-def _lasting() -> Iterator[None]:
-    """For tensors that a later call writes, which may not be in inference mode."""
-    with torch.inference_mode(False), torch.no_grad():
-        yield
 
 
 class Sequences:
@@ -33,7 +26,7 @@ class Sequences:
         self.is_invariant = decoder.attentions[0].out.batch_invariant
         self.has_stepped, self.captures = False, _graphs.can_capture(self.device)
         self.retired: _graphs.Graph | None = None
-        with _lasting():
+        with _graphs.lasting():
             self.workspace = workspaces.take(decoder, len(lengths), self._capacity(), self.uses_flash)
             self.cache = self.workspace.cache
             self.cache.fill_tables(decoder, self.most)
@@ -55,18 +48,19 @@ class Sequences:
     def prefill(self, prompts: Tensor) -> Tensor:
         """The logits after each row of ``prompts``, which are padded on the left."""
         decoder, cache, (batch, width) = self.decoder, self.cache, prompts.shape
-        lengths = torch.tensor(self.lengths, device="cpu")
-        sequences = torch.repeat_interleave(lengths)
-        ends = lengths.cumsum(0)
+        lengths = np.array(self.lengths)
+        sequences, ends = np.repeat(np.arange(batch), lengths), lengths.cumsum()
         # How many tokens follow each in its prompt.
-        later = ends[sequences] - 1 - torch.arange(len(sequences), device="cpu")
-        positions = (lengths[sequences] - 1 - later).to(self.device, torch.int32)
-        tokens = prompts.to(self.device).flatten()[((sequences + 1) * width - 1 - later).to(self.device)]
+        later = ends[sequences] - 1 - np.arange(len(sequences))
         # A ring takes only the last tokens.
-        capacities = {it.shape[3] for it in cache.layers}
-        cached = {it: sequences.where(later < it, batch).to(self.device, torch.int32) for it in capacities}
+        capacities = list({it.shape[3] for it in cache.layers})
+        rows = [(sequences + 1) * width - 1 - later, lengths[sequences] - 1 - later]
+        rows += [np.where(later < it, sequences, batch) for it in capacities]
+        places, positions, *of_rings = torch.from_numpy(np.array(rows, np.int32)).to(self.device)
+        tokens, cached = prompts.to(self.device).flatten()[places], dict(zip(capacities, of_rings, strict=True))
         over_prompts = _attention.OverPrompts(self.lengths, tokens, self.uses_flash)
-        self.workspace.positions.copy_(lengths)
+        last_rows = over_prompts.starts[1:] - 1
+        torch.add(positions[last_rows], 1, out=self.workspace.positions)
         # A mask does not hide a NaN that an earlier call left.
         for layer in cache.layers if self.captures and not self.uses_flash else ():
             layer.zero_()
@@ -76,7 +70,7 @@ class Sequences:
             queries = layer.rotate(qkv, stored, cache.tables[layer.rope], (positions, cached[stored.shape[3]]), gains)
             return over_prompts(layer, queries, qkv)
 
-        return decoder.logits(tokens, attend, (ends - 1).to(self.device))
+        return decoder.logits(tokens, attend, last_rows)
 
     def _decode(self) -> Tensor:
         """Where it is captured, it reads nothing from the host that changes between steps or calls."""
@@ -103,18 +97,18 @@ class Sequences:
 
     def _grow(self) -> None:
         self.retired, self.workspace.graph = self.workspace.graph or self.retired, None
-        with _lasting():
+        with _graphs.lasting():
             self.cache.grow(self.decoder, self._capacity())
             self.cache.fill_tables(self.decoder, self.most)
 
-    def _capture(self) -> None:
-        retired, self.retired = self.retired or self.workspaces.retired_graph(), None
+    def capture(self, work: Callable[[], Any], retired: _graphs.Graph | None) -> _graphs.Graph | None:
+        """After a failure the call goes on without graphs."""
         try:
-            with _lasting():
-                self.workspace.graph = _graphs.Graph(self._decode, self.device, retired)
+            return _graphs.Graph(work, self.device, retired or self.workspaces.retired_graph())
         except RuntimeError as error:
             logger.warning("generate goes on without a CUDA graph, as the capture failed: %s", error)
             self.captures = False
+            return None
 
     def step(self, tokens: Tensor) -> Tensor:
         """The logits after one more token for each sequence. The next step may overwrite them."""
@@ -124,6 +118,7 @@ class Sequences:
             self._grow()
         # A step outside the graph comes first, which loads every kernel.
         if workspace.graph is None and self.captures and self.has_stepped:
-            self._capture()
+            workspace.graph, self.retired = self.capture(self._decode, self.retired), None
         self.has_stepped = True
-        return self._decode() if workspace.graph is None else workspace.graph.replay()
+        logits: Tensor = self._decode() if workspace.graph is None else workspace.graph.replay()
+        return logits

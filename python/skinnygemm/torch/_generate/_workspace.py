@@ -3,7 +3,7 @@
 import threading
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 
@@ -17,6 +17,15 @@ _SHARE_OF_CARD = 1 / 16
 _MOST_KEPT, _MOST_BYTES = 4, 256 << 20
 
 
+class Sampler(NamedTuple):
+    """A graph that draws tokens, with its inputs. ``warping`` describes the warpers that it has."""
+
+    warping: Any
+    scores: torch.Tensor
+    noise: torch.Tensor
+    graph: _graphs.Graph
+
+
 class Workspace:
     """All that a decode step reads and writes beside the weights. One call has it at a time."""
 
@@ -26,6 +35,7 @@ class Workspace:
         self.positions = torch.zeros_like(self.tokens, dtype=torch.int32)
         self.sequences = torch.arange(batch, dtype=torch.int32, device=self.tokens.device)
         self.graph: _graphs.Graph | None = None
+        self.sampler: Sampler | None = None
 
 
 def _card_bytes(device: torch.device) -> int:
@@ -90,9 +100,9 @@ class Workspaces:
             self._retire(self._idle.pop(0))
 
     def _retire(self, workspace: Workspace) -> None:
-        if workspace.graph is not None:
-            self._retired.append(workspace.graph)
-        workspace.graph = None
+        graphs = workspace.graph, None if workspace.sampler is None else workspace.sampler.graph
+        self._retired += [it for it in graphs if it is not None]
+        workspace.graph = workspace.sampler = None
 
     def retired_graph(self) -> _graphs.Graph | None:
         with self._lock:
