@@ -80,6 +80,7 @@ def test_gemma_for_text_and_images_is_served_for_text(device):
             "begin_suppress_tokens": [8],
         },
         {"max_new_tokens": 1},
+        {"early_stopping": True, "length_penalty": 1.2, "guidance_scale": 1.0},
         {"min_new_tokens": 3, "eos_token_id": [5, 500], "do_sample": True, "top_k": 0},
         {"logits_processor": [transformers.TopKLogitsWarper(9)], "min_length": 8, "eos_token_id": 5},
     ],
@@ -185,10 +186,23 @@ def test_a_pipeline_and_stop_strings(device):
         assert runs and ours == pipeline(texts, max_new_tokens=6, do_sample=False, batch_size=2)
 
 
-def test_long_rope_is_served_on_either_side_of_its_limit_but_not_across(device):
-    model = fast("phi3", device, original_max_position_embeddings=12, sliding_window=None)
-    for lengths, is_fast in [([4, 2], True), ([13, 2], True), ([4], True), ([5], False), ([12], False)]:
-        assert_agree(model, prompts(lengths, device), is_fast)
+def test_long_rope_changes_its_angles_at_its_limit(way):
+    model = fast("phi3", way, original_max_position_embeddings=12, sliding_window=None)
+    for lengths in [[4, 2], [13, 2], [4]]:
+        assert_agree(model, prompts(lengths, way))
+    # Across the limit, each step has the logits of a pass over the whole text.
+    for lengths in [[8, 3], [12]]:
+        inputs = prompts(lengths, way)
+        result = both(model, inputs)[0]
+        for step, logits in enumerate(result.logits):
+            text = result.sequences[:1, : lengths[0] + step]
+            torch.testing.assert_close(logits[:1], model(text).logits[:, -1], rtol=0, atol=5e-5)
+
+
+@pytest.mark.parametrize("limit", [{"max_new_tokens": 4.5}, {"max_new_tokens": float("inf")}, {"max_length": 10**30}])
+def test_a_limit_may_be_a_float_or_huge(limit, way):
+    stop = [lambda text, _: text[:, 0] * 0 + text.shape[1] > 9]
+    assert_agree(fast(device=way), prompts([3], way), **{"max_new_tokens": None} | limit, stopping_criteria=stop)
 
 
 def test_dynamic_rope_is_served_below_its_limit(device):

@@ -191,11 +191,27 @@ def test_the_cards_memory_is_released_and_does_not_creep(gpu):
     assert torch.cuda.memory_allocated() == empty
 
 
-def test_a_capture_that_another_thread_breaks_costs_only_time(gpu, monkeypatch, caplog):
+@pytest.mark.parametrize("synchronize", [torch.cuda.synchronize, torch.accelerator.synchronize])
+def test_another_thread_may_synchronize_during_captures(synchronize, gpu, caplog):
+    def generate():
+        return [model.generate(**prompts([3] * batch, "cuda"), max_new_tokens=5) for batch in range(1, 9)]
+
+    model, rounds = fast(device="cuda"), 0
+    model.generate(**prompts([3], "cuda"), max_new_tokens=5)
+    with ThreadPoolExecutor(1) as other_thread:
+        results = other_thread.submit(generate)
+        while not results.done():
+            synchronize(), torch.ones(1 << 20, device="cuda").sum().item(), torch.cuda.empty_cache()
+            rounds += 1
+    assert rounds > 1 and "without a CUDA graph" not in caplog.text
+    assert torch.equal(results.result()[2], assert_agree(model, prompts([3] * 3, "cuda"), max_new_tokens=5))
+
+
+def test_a_capture_that_another_thread_breaks_past_pytorch_costs_us_only_time(gpu, monkeypatch, caplog):
     def begin_and_break(*arguments):
         begin(*arguments)
         with ThreadPoolExecutor(1) as other_thread:
-            assert other_thread.submit(torch.cuda.synchronize).exception() is not None
+            assert other_thread.submit(torch._C._cuda_synchronize.__wrapped__).exception() is not None
 
     model, begin = fast(device="cuda"), _graphs._begin
     with monkeypatch.context() as patched:

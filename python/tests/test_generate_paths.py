@@ -37,6 +37,7 @@ def model():
         ({"output_hidden_states": True}, "output_hidden_states"),
         ({"typical_p": 0.5, "do_sample": True}, "typical_p"),
         ({"cache_implementation": "static", "disable_compile": True}, "cache_implementation"),
+        ({"guidance_scale": 2.0}, "Guidance"),
         ({"use_cache": False}, "use_cache"),
         ({"prefix_allowed_tokens_fn": lambda *_: [4, 5]}, "PrefixConstrainedLogitsProcessor"),
         ({"generation_config": transformers.GenerationConfig(from_the_future=3)}, "from_the_future"),
@@ -199,6 +200,27 @@ def test_joined_parameters_keep_their_identity_and_safetensors_takes_them(tmp_pa
     torch.testing.assert_close(safetensors.torch.load_file(tmp_path / "file"), dict(state), rtol=0, atol=0)
     model.state_dict()["model.layers.0.mlp.up_proj.weight"].zero_()
     assert not model.model.layers[0].mlp.up_proj.weight.any()
+
+
+def test_shared_memory_neither_spoils_a_state_dict_nor_is_left():
+    model, name = fast(format=None, intermediate_size=4096), "model.layers.0.mlp.up_proj.weight"
+    earlier = model.state_dict()[name]
+    values = earlier.clone()
+    model.share_memory()
+    in_the_freed_memory = [torch.zeros(8192, 64) for _ in range(8)]
+    assert torch.equal(earlier, values) and not in_the_freed_memory[0].any()
+    assert model.state_dict()[name].is_shared()
+    assert_agree(model, INPUTS)
+    unpatched = dense().share_memory()
+    sg.torch.patch(unpatched)
+    assert all(it.is_shared() for it in unpatched.parameters())
+
+
+def test_prompt_tuning_leaves_the_model_fast():
+    model = fast()
+    wrapped = peft.get_peft_model(model, peft.PromptTuningConfig(task_type="CAUSAL_LM", num_virtual_tokens=2))
+    assert_agree(wrapped, INPUTS, is_fast=False)
+    assert_agree(model, INPUTS)
 
 
 def test_an_adapter_takes_transformers_loop_until_it_is_gone(with_graphs):

@@ -10,7 +10,7 @@ from torch.nn.modules import module as _modules
 
 from skinnygemm import _core
 from skinnygemm._errors import ArgumentError
-from skinnygemm.torch import _contents, _operator
+from skinnygemm.torch import _contents, _operator, _views
 from skinnygemm.torch._linear import Linear, autocast, is_quantized
 from skinnygemm.torch._module import needs_operator
 from skinnygemm.torch._tensor import PackedTensor
@@ -91,7 +91,7 @@ def _bring_together(tensors: list[Any]) -> None:
         _contents.join([it._contents for it in tensors])
         return
     with torch.inference_mode(tensors[0].is_inference()):
-        parts = torch.cat([it.data for it in tensors]).split([len(it) for it in tensors])
+        parts = _views.one_below_the_other([it.data for it in tensors])
     for tensor, part in zip(tensors, parts, strict=True):
         tensor.data = part
 

@@ -3,10 +3,9 @@
 from typing import Any
 
 import torch
-from torch.utils import dlpack
 
 from skinnygemm._errors import Error
-from skinnygemm.torch import _offload
+from skinnygemm.torch import _offload, _views
 from skinnygemm.torch._contents import CPU
 from skinnygemm.torch._tensor import SAVED_KEY, PackedTensor, from_saved, saved
 
@@ -48,11 +47,9 @@ def save(layer: Any, state: dict[str, Any], prefix: str) -> None:
     elif weight is not None and (layer.transposed or layer._for_conv1d):
         # Safetensors takes nothing but contiguous tensors.
         state[prefix + "weight"] = (weight if layer.transposed else weight.T).contiguous()
-    # Nor does it take a part of a larger storage. This is the same memory, as a storage of its own.
     for key in (prefix + "weight", prefix + "bias") if layer._was_joined else ():
-        part = state.get(key)
-        if type(part) is torch.Tensor and not part.is_meta and part.untyped_storage().nbytes() > part.nbytes:
-            state[key] = dlpack.from_dlpack(torch._C._to_dlpack(part))
+        if type(state.get(key)) is torch.Tensor:
+            state[key] = _views.alone(state[key])
 
 
 def is_placeholder(value: Any) -> bool:

@@ -49,9 +49,14 @@ def body_of(model: Any) -> Any:
     return getattr(model.model, "language_model", model.model)
 
 
+def _must_stay(layer: Any) -> bool:
+    """An offloader moves each weight on its own, and another process may have one that is in shared memory."""
+    return hasattr(layer, "_hf_hook") or any(it.is_cpu and it.is_shared() for it in layer.parameters())
+
+
 def joints(body: Any) -> list[list[Any]]:
-    """The layers that have the same input, each under any adapter. An offloader moves those that it has one by one."""
+    """The layers that have the same input, each under any adapter, and whose memory may move."""
     blocks = [(it._modules, names) for it in body.modules() for names in (_blocks.QKV, _blocks.GATE_UP)]
     groups = [[own[name] for name in names] for own, names in blocks if all(name in own for name in names)]
     groups = [[getattr(it, "base_layer", it) for it in group] for group in groups]
-    return [group for group in groups if not any(hasattr(it, "_hf_hook") for it in group)]
+    return [group for group in groups if not any(map(_must_stay, group))]

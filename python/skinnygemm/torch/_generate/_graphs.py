@@ -31,6 +31,27 @@ def _stream(device: torch.device) -> torch.cuda.Stream:
     return torch.cuda.ExternalStream(_core.new_stream(device), device)
 
 
+@functools.cache
+def _capturing(index: int) -> threading.RLock:
+    return threading.RLock()
+
+
+def _after_any_capture(synchronize: Callable[..., None]) -> Callable[..., None]:
+    @functools.wraps(synchronize)
+    def wrapper(*index: int) -> None:
+        with _capturing(index[0] if index and index[0] >= 0 else torch.cuda.current_device()):
+            synchronize(*index)
+
+    return wrapper
+
+
+@functools.cache
+def _guard_synchronizing() -> None:
+    """CUDA fails any thread that synchronizes a device during a capture. With this, PyTorch's two ways wait instead."""
+    for name in ("_cuda_synchronize", "_accelerator_synchronizeDevice"):
+        setattr(torch._C, name, _after_any_capture(getattr(torch._C, name)))
+
+
 def _begin(graph: torch.cuda.CUDAGraph, device: torch.device, pool: tuple[int, int]) -> None:
     """PyTorch refuses every draw from a generator that takes part in a capture, and for good if that fails. Our graphs
     draw nothing, so it is given a copy of the generator's state to take part."""
@@ -47,7 +68,7 @@ class Graph:
     """``result`` is what ``work`` gave, and each replay writes it anew.
 
     It takes over the memory pool of ``retired``, which must never be replayed again. PyTorch would otherwise keep every
-    pool reserved until memory runs out. Raises a RuntimeError if another thread synchronized the device meanwhile.
+    pool reserved until memory runs out. Raises a RuntimeError if the device is synchronized past PyTorch.
     """
 
     result: Any
@@ -57,7 +78,10 @@ class Graph:
         pool = torch.cuda.graph_pool_handle() if retired is None else retired.graph.pool()
         if retired is not None:
             del retired.result
-        with LOCK, lasting(), torch.cuda.stream(_stream(device)):
+        with LOCK:
+            _guard_synchronizing()
+            capturing = _capturing(device.index)
+        with capturing, LOCK, lasting(), torch.cuda.stream(_stream(device)):
             _begin(graph, device, pool)
             try:
                 self.result = work()

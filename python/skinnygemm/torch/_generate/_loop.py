@@ -66,22 +66,24 @@ class _Ends:
 def run(request: Request, sequences: Sequences) -> Any:
     """Gives what transformers' loop does."""
     text, choose, ends = request.prompts, Chooser(request, sequences), _Ends(request)
-    runs_ahead = _graphs.can_capture(sequences.device)
+    is_on_gpu = _graphs.can_capture(sequences.device)
     logits = sequences.prefill(text)
     while True:
         tokens = ends.pad(choose(text, logits))
         text = torch.cat([text, tokens[:, None]], 1)
         ends.send(text, tokens, choose.scores)
         is_full = text.shape[1] >= request.most_columns
-        if runs_ahead and not is_full:
-            logits = sequences.step(tokens)
+        # A restart in vain would change the cache that the caller gets.
+        runs_ahead = is_on_gpu and not is_full and text.shape[1] - 1 != request.restart
+        if runs_ahead:
+            logits = sequences.step(text, tokens)
         have_ended = ends.receive()
         if request.streamer is not None:
             request.streamer.put(ends.tokens.clone())
         if have_ended or is_full:
             break
         if not runs_ahead:
-            logits = sequences.step(tokens)
+            logits = sequences.step(text, tokens)
     # This is how transformers warns of a text that is longer than the model's context.
     for criterion in (it for it in request.criteria if type(it) is MaxLengthCriteria):
         criterion(text[:, :-1], None)

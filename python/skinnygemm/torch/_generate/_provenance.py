@@ -46,6 +46,8 @@ def edit_of(module: torch.nn.Module) -> str | None:
         # transformers leaves its own in place once it has recorded outputs.
         if any(getattr(it, "__name__", None) != "output_capturing_hook" or not is_original(it) for it in hooks):
             return "has a hook"
+    if "_norm" in own:
+        return "has a _norm of its own"
     if "forward" in own:
         is_fused = isinstance(own["forward"], partial) and own["forward"].func.__module__ == _fusions.__name__
         if not is_fused:

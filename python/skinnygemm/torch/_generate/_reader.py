@@ -217,7 +217,9 @@ class _Reader:
         _provenance.check_functions(type(model), _OF_THE_LOOP)
         _provenance.check_functions(sys.modules[type(model).__module__], _HELPERS)
         for name in vars(model).keys() & _OF_THE_LOOP:
-            raise NotServedError(f"the model's {name} has been replaced")
+            # PEFT puts the original back in this way.
+            if getattr(model, name) != getattr(type(model), name).__get__(model):
+                raise NotServedError(f"the model's {name} has been replaced")
         for module in (model.model, self.body):
             self.own(module, "Model", "TextModel")
         attention = config._attn_implementation

@@ -71,7 +71,8 @@ def _error(model: Any) -> float:
     theirs = twin.generate(prompts, attention_mask=mask)
     _patch.swap(twin, None, set())
     with Sequences(_reader.read(twin), Workspaces(), _LENGTHS, _STEPS) as sequences:
-        ours = [sequences.prefill(prompts), *(sequences.step(it).clone() for it in theirs.sequences.T[width:-1])]
+        ours, text = [sequences.prefill(prompts)], theirs.sequences
+        ours += [sequences.step(text[:, : i + 1], text[:, i]) for i in range(width, width + _STEPS)]
     wanted = torch.stack(theirs.logits)
     return float((torch.stack(ours) - wanted).norm() / wanted.norm())
 

@@ -1,5 +1,6 @@
 """One call of ``generate``, as transformers hands it to its loop. What is not on a list here is not served."""
 
+import math
 from typing import Any, NamedTuple
 
 import torch
@@ -20,6 +21,8 @@ _SETTINGS = {
     *("no_repeat_ngram_size", "bad_words_ids", "suppress_tokens", "begin_suppress_tokens"),
     *("output_scores", "output_logits", "return_dict_in_generate"),
     *("pad_token_id", "bos_token_id", "eos_token_id", "disable_compile", "transformers_version"),
+    # These act only through a beam search, another mode of generation, or a logits processor that is not listed.
+    *("early_stopping", "length_penalty", "penalty_alpha", "guidance_scale"),
 }
 # The logits processors that those settings make. Warpers do not look at the text.
 WARPERS = (
@@ -38,6 +41,8 @@ _PROCESSORS = (
     logits_process.SuppressTokensLogitsProcessor,
     logits_process.SuppressTokensAtBeginLogitsProcessor,
 )
+# Positions have 32 bits. A limit may be a float, or stand for infinity.
+_MOST_COLUMNS = 2**31 - 1
 # Newer versions of transformers have the first.
 _CACHE_NAMES = ("cache", "past_key_values")
 
@@ -48,6 +53,8 @@ class Request(NamedTuple):
     lengths: list[int]
     # The columns of the result, unless every sequence ends sooner.
     most_columns: int
+    # Once the text is longer than this, it is a prompt again, with other angles.
+    restart: int | None
     processors: list[Any]
     criteria: list[Any]
     settings: Any
@@ -118,18 +125,20 @@ def _check_cache(cache: Any, decoder: Decoder) -> None:
         raise NotServedError("transformers gives its cache other windows than its layers")
 
 
-def _check_angles(model: Any, longest: int, most_columns: int) -> None:
-    """Some rotary embeddings change with the length of the text, from a limit on."""
+def _restart(model: Any, longest: int, width: int, most_columns: int) -> int | None:
+    """Some rotary embeddings change once the text is past a limit. Phi-3 then starts again from its first token."""
     rotary, config = body_of(model).rotary_emb, body_of(model).config
     kinds = rotary.rope_type.values() if isinstance(rotary.rope_type, dict) else [rotary.rope_type]
     if any("dynamic" in it for it in kinds) and most_columns > rotary.original_max_seq_len:
         raise NotServedError(f"its rotary embedding changes after {rotary.original_max_seq_len} tokens")
-    if "longrope" in kinds or architecture_of(model).is_phi:
-        limit = (
-            config.rope_parameters.get("original_max_position_embeddings") or config.original_max_position_embeddings
-        )
-        if longest <= limit < most_columns:
-            raise NotServedError(f"its rotary embedding changes after {limit} tokens, which the call may reach")
+    if "longrope" not in kinds:
+        return None
+    limit = config.rope_parameters["original_max_position_embeddings"]
+    if not longest <= limit < most_columns:
+        return None
+    if architecture_of(model).is_phi and longest == width and limit == config.original_max_position_embeddings:
+        return int(limit)
+    raise NotServedError(f"its rotary embedding changes after {limit} tokens, which the call may reach")
 
 
 def _marks_users_caches(model: Any) -> bool:
@@ -161,12 +170,12 @@ def read(
     limits = [it.max_length for it in stopping_criteria if type(it) is MaxLengthCriteria]
     if not limits:
         raise NotServedError("the call has no greatest length")
-    most_columns = max(min(limits), input_ids.shape[1] + 1)
-    _check_angles(model, max(lengths), most_columns)
+    most_columns = max(math.ceil(min(*limits, _MOST_COLUMNS)), input_ids.shape[1] + 1)
     return Request(
         input_ids,
         lengths,
         most_columns,
+        _restart(model, max(lengths), input_ids.shape[1], most_columns),
         list(logits_processor),
         list(stopping_criteria),
         generation_config,

@@ -17,19 +17,25 @@ logger = logging.getLogger("skinnygemm")
 
 
 class Sequences:
-    """``lengths`` are those of the prompts, and at most ``steps`` tokens follow. Use it in a ``with`` statement."""
+    """``lengths`` are those of the prompts, and at most ``steps`` tokens follow. Use it in a ``with`` statement.
 
-    def __init__(self, decoder: Decoder, workspaces: Workspaces, lengths: list[int], steps: int) -> None:
+    The angles are those for a text of at most ``restart`` tokens, until ``step`` meets a longer one.
+    """
+
+    def __init__(
+        self, decoder: Decoder, workspaces: Workspaces, lengths: list[int], steps: int, restart: int | None = None
+    ) -> None:
         self.decoder, self.workspaces, self.lengths = decoder, workspaces, lengths
         self.device, self.most = decoder.embedding.device, max(lengths) + steps
         self.uses_flash = all(_attention.has_flash(decoder.embedding, it.head_size) for it in decoder.attentions)
         self.is_invariant = decoder.attentions[0].out.batch_invariant
+        self.restart = restart
         self.has_stepped, self.captures = False, _graphs.can_capture(self.device)
         self.retired: _graphs.Graph | None = None
         with _graphs.lasting():
             self.workspace = workspaces.take(decoder, len(lengths), self._capacity(), self.uses_flash)
             self.cache = self.workspace.cache
-            self.cache.fill_tables(decoder, self.most)
+            self.cache.fill_tables(decoder, restart or self.most)
             workspaces.compile(decoder, sum(lengths), len(lengths))
 
     def __enter__(self) -> "Sequences":
@@ -99,7 +105,7 @@ class Sequences:
         self.retired, self.workspace.graph = self.workspace.graph or self.retired, None
         with _graphs.lasting():
             self.cache.grow(self.decoder, self._capacity())
-            self.cache.fill_tables(self.decoder, self.most)
+            self.cache.fill_tables(self.decoder, self.restart or self.most)
 
     def capture(self, work: Callable[[], Any], retired: _graphs.Graph | None) -> _graphs.Graph | None:
         """After a failure the call goes on without graphs."""
@@ -110,9 +116,13 @@ class Sequences:
             self.captures = False
             return None
 
-    def step(self, tokens: Tensor) -> Tensor:
-        """The logits after one more token for each sequence. The next step may overwrite them."""
+    def step(self, text: Tensor, tokens: Tensor) -> Tensor:
+        """The logits after ``tokens``, which are the new last column of ``text``. The next step may overwrite them."""
         workspace, self.lengths = self.workspace, [it + 1 for it in self.lengths]
+        if self.restart is not None and max(self.lengths) > self.restart:
+            self.restart = None
+            self._grow()
+            return self.prefill(text)
         workspace.tokens.copy_(tokens)
         if max(self.lengths) > self.cache.capacity:
             self._grow()

@@ -6,6 +6,7 @@ on the model itself would make a cycle of references, and the model would outliv
 
 import functools
 import logging
+import weakref
 from typing import Any
 
 import torch
@@ -28,16 +29,17 @@ class FastGenerate:
     """Pickles name this class, so it stays where it is. ``body`` is None for an architecture that is not served."""
 
     def __init__(self, body: Any) -> None:
-        self.body, self.workspaces = body, Workspaces()
+        self.body, self.workspaces = None if body is None else weakref.ref(body), Workspaces()
         # Why the last call took transformers' loop, if it did.
         self.last_refusal: str | None = None
 
     def joints(self) -> list[list[Any]]:
-        return [] if self.body is None else _architectures.joints(self.body)
+        body = self.body and self.body()
+        return [] if body is None else _architectures.joints(body)
 
     # A copy of a parameter has memory of its own. The body is restored first, as it comes first in the model.
     def __reduce__(self) -> Any:
-        return FastGenerate, (self.body,), [it for it in self.joints() if _joint.are_joined(it)]
+        return FastGenerate, (self.body and self.body(),), [it for it in self.joints() if _joint.are_joined(it)]
 
     def __setstate__(self, joined: list[list[Any]]) -> None:
         for layers in joined:
@@ -122,7 +124,7 @@ def _sample(self: Any, *args: Any, **kwargs: Any) -> Any:
     if request is None:
         return _their_loop(self, *args, **kwargs)
     steps = request.most_columns - request.prompts.shape[1] - 1
-    with Sequences(decoder, state.workspaces, request.lengths, steps) as sequences:
+    with Sequences(decoder, state.workspaces, request.lengths, steps, request.restart) as sequences:
         return _loop.run(request, sequences)
 
 

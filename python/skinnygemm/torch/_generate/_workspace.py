@@ -1,5 +1,6 @@
 """What a model keeps between calls of ``generate``: KV caches, each with the graph that was captured over it."""
 
+import contextlib
 import threading
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
@@ -114,6 +115,7 @@ class Workspaces:
         passes = {(prompt_tokens, False), (batch, True)} - self._compiled
         if like.is_cuda and passes:
             calls = [call for it in passes for call in decoder.calls(*it)]
-            with ThreadPoolExecutor(len(calls)) as threads:
+            # Python starts no threads once its main one has ended. Any other error comes again in the pass itself.
+            with contextlib.suppress(RuntimeError), ThreadPoolExecutor(len(calls)) as threads:
                 list(threads.map(_finish, calls, [torch.cuda.current_stream(like.device)] * len(calls)))
             self._compiled |= passes
