@@ -123,7 +123,10 @@ def generate_path(model: torch.nn.Module) -> GeneratePath | None:
     """Which loop the model's ``generate`` takes as it is now, and why. None without that method of transformers."""
     if not isinstance(model, torch.nn.Module):
         raise ArgumentTypeError(f"generate_path: model is of type {type(model).__name__}; it must be a torch.nn.Module")
-    path: GeneratePath | None = None if _generate() is None else _generate().path_of(model)
+    if _generate() is None:
+        has_loop = callable(getattr(model, "generate", None)) and "transformers" in sys.modules
+        return GeneratePath(False, "ours cannot attach to this version of transformers") if has_loop else None
+    path: GeneratePath | None = _generate().path_of(model)
     return path
 
 

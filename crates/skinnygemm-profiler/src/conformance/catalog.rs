@@ -221,5 +221,8 @@ pub fn pieces() -> Vec<Case> {
         exact(Case::new([17, 83, 1 << 17], BF16, "f32")),
         exact(Case::new([17, 83, 1 << 17], F32, "int4").with_bias(F32, &[83])),
         exact(Case { out_dtype: F16, ..Case::new([1100, 4500, 8], BF16, "bf16").with_bias(F32, &[1100, 4500]) }),
+        // Panels of FP8 codes, with BLAS's own epilogue and with ours.
+        Case { out_dtype: BF16, ..Case::new([3, 304, 1 << 17], DType::E4M3FN, "e4m3fn-tensor-sf32") },
+        Case::new([20, 48, 208], DType::E4M3FN, "e5m2-tensor-sf32").with_bias(F32, &[48]),
     ]
 }

@@ -34,7 +34,8 @@ SG_DEVICE Patch read_dense(const Matrix& matrix, const RowAxes& axes, u32 rows, 
   return patch;
 }
 
-template <class F, bool kToOdd>
+// With kCodes, the bits of each value are its code.
+template <class F, bool kToOdd, bool kCodes = false>
 SG_DEVICE Patch read_packed(const LinearArgs& args, u32 strip, u32 first_column, u32 lane) {
   using P = Packed<F>;
   constexpr u32 kTiles = kPatchColumns / P::kTileColumns;
@@ -64,7 +65,7 @@ SG_DEVICE Patch read_packed(const LinearArgs& args, u32 strip, u32 first_column,
       const u32 code = tiles[word / 4].codes(word % 4, pair % P::kPairsPerWord * P::kWordBits + i % 2 * 16, 1);
       const float steps = value_of<F>(code, group.zero(upper));
       const float value = dequantize<F, kToOdd>(steps, group.scale(upper), group.offset(upper));
-      patch.value[upper][i] = column < args.k ? value : 0.0f;
+      patch.value[upper][i] = column >= args.k ? 0.0f : kCodes ? as_float(code) : value;
     }
   }
   return patch;

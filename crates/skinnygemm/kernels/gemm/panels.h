@@ -19,11 +19,12 @@ struct PanelArgs {
 };
 
 // Writes rows of x (C::kFillsX) or of the weight to a row-major panel of C::kPanel, a patch to a warp.
-// The panel is whole patches wide and whole strips high.
+// The panel is whole patches wide and whole strips high. One of FP8 gets the codes of a weight, without its scale.
 template <class C>
 SG_DEVICE void fill_panel(const PanelArgs& args) {
   using Rows = typename C::Smem::Patches;
   constexpr u32 kRowVectors = kPatchColumns * size_of(C::kPanel) / sizeof(Vector);
+  constexpr bool kHasCodes = size_of(C::kPanel) == 1;
   const LinearArgs& linear = args.linear;
   const u32 lane = thread_index() % kLanes, warp = thread_index() / kLanes;
   const u32 first_column = (block_x() * C::kWarps + warp) * kPatchColumns, strip = block_y();
@@ -36,7 +37,7 @@ SG_DEVICE void fill_panel(const PanelArgs& args) {
     patch = read_dense<C::kX>(linear.x, linear.x_axes, linear.m, linear.k, first, first_column, lane);
   else if constexpr (C::kElement == Element::dense)  // A weight has two dimensions, so it never consults the axes.
     patch = read_dense<C::kCode>(linear.weight, linear.x_axes, linear.n, linear.k, first, first_column, lane);
-  else patch = read_packed<C, C::kPanel != Type::f32>(linear, first / kStripRows, first_column, lane);
+  else patch = read_packed<C, C::kPanel != Type::f32, kHasCodes>(linear, first / kStripRows, first_column, lane);
 
   if constexpr (C::kFillsX && C::kXGroup > 0) {
     SG_UNROLL
@@ -57,6 +58,7 @@ SG_DEVICE void fill_panel(const PanelArgs& args) {
       const u32 to = rows + Rows::offset(0, lane / 4 + 8 * upper, patch_column(lane, i));
       const float* pair = &patch.value[upper][i];
       if constexpr (C::kPanel == Type::f32) shared<u64>(to) = as_bits(pair[0]) | u64(as_bits(pair[1])) << 32;
+      else if constexpr (kHasCodes) shared<u16>(to) = as_bits(pair[0]) | as_bits(pair[1]) << 8;
       else shared<u32>(to) = to_halves<C::kPanel>(pair[0], pair[1]);
     }
   }

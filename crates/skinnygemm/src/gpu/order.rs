@@ -12,6 +12,8 @@ use crate::weight::Magnitudes;
 const BATCHES: [usize; 3] = [1, 8, 16];
 /// More warps would leave too few registers for some strides and epilogues.
 const MOST_WARPS: u32 = 8;
+/// The tile kernels must split K over a cluster too, which slows large batches. So small ones must gain this much by it.
+const LEAST_GAIN_OF_SPLIT: f64 = 1.02;
 
 /// The problem without all that the order must not depend on.
 fn bare(problem: &Problem, m: usize) -> Problem {
@@ -49,7 +51,9 @@ pub(super) fn order_of(mainloop: &Mainloop) -> Option<Order> {
     let orders = Some(fitting(false)).filter(|orders| !orders.is_empty()).unwrap_or_else(|| fitting(true));
     let us = |tiling: &Skinny| cost::skinny::model(tiling)(cost::DEFAULT);
     let best = |m, order| Skinny::all(at(m), Some(order), None).iter().map(us).fold(f64::INFINITY, f64::min);
-    let costs = orders.into_iter().map(|order| (BATCHES.map(|m| best(m, order)).iter().product::<f64>(), order));
+    let handicap = |order: Order| if order.split > 1 { LEAST_GAIN_OF_SPLIT } else { 1.0 };
+    let cost = |order| BATCHES.map(|m| best(m, order) * handicap(order)).iter().product::<f64>();
+    let costs = orders.into_iter().map(|order| (cost(order), order));
     let order = costs.min_by(|a, b| a.0.total_cmp(&b.0)).expect("four warps that may spill fit any card").1;
     let is_sum = routes.is_some_and(|routes| routes.summed);
     Some(Order {

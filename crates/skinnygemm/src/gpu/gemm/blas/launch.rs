@@ -140,6 +140,10 @@ impl Launcher for Ready {
                 None => {}
             }
         }
+        if scheme.dtype.is_fp8() && scheme.weight.is_none() {
+            // The panel has the codes alone. Every row has this same scale.
+            scales[0] = linear.planes.scales;
+        }
         for first_output in (0..outputs).step_by(scheme.rows) {
             for first_token in (0..call.m).step_by(scheme.tokens) {
                 let (tokens, rows) = (scheme.tokens.min(call.m - first_token), scheme.rows.min(outputs - first_output));

@@ -2,13 +2,14 @@
 
 use crate::driver::{GemmOperand, GemmShape};
 use crate::dtype::DType;
+use crate::gpu::gemm::element;
 use crate::gpu::gemm::requirements::{self, half_type, may_round_weights};
 use crate::gpu::gemm::shared_layout::PATCH_COLUMNS;
 use crate::limits::SCRATCH_BYTES;
 use crate::ops::{MatrixClass, Problem, WeightClass};
 use crate::plan::{Config, Precision, WEIGHT_COPY};
 use crate::target::Gpu;
-use crate::weight::STRIP_ROWS;
+use crate::weight::{STRIP_ROWS, Scaling};
 
 // The share of each panel, in eighths of the scratch memory.
 const WEIGHT_PANEL: usize = 4;
@@ -27,8 +28,9 @@ const MOST_SUM_ROWS: usize = 4096;
 #[derive(Clone, Copy)]
 pub(crate) struct Scheme {
     pub problem: Problem,
-    /// What BLAS multiplies in. Where that is FP8, x and the weight each keep their own type.
+    /// What BLAS takes x in, and the weight. They differ only where both are FP8.
     pub dtype: DType,
+    pub weight_dtype: DType,
     pub x: Option<GemmOperand>,
     pub weight: Option<GemmOperand>,
     pub out: Option<GemmOperand>,
@@ -69,18 +71,26 @@ fn piece(total: usize, most: usize) -> usize {
     total.div_ceil(total.div_ceil(most / unit * unit)).next_multiple_of(unit)
 }
 
-/// Whether BLAS can multiply x and the weight as the FP8 that they are.
-fn takes_fp8(problem: &Problem, gpu: &Gpu) -> bool {
-    let (x, WeightClass::Dense { matrix: weight, .. }) = (problem.x, problem.weight) else { return false };
+/// The type of the weight's codes, if BLAS can multiply those and x as the FP8 that they are. It takes one f32 scale for
+/// the codes of a quantized weight, which go through a panel.
+fn fp8_codes(problem: &Problem, gpu: &Gpu) -> Option<DType> {
     let is_plain = |matrix: &MatrixClass, rows| {
         matrix.has_vector_rows() && in_place(matrix, matrix.dtype, rows, problem.k).is_some()
     };
-    matches!((x.dtype, weight.dtype), (DType::E4M3FN, DType::E4M3FN | DType::E5M2) | (DType::E5M2, DType::E4M3FN))
+    let (x, codes) = match (problem.x, problem.weight) {
+        (x, WeightClass::Dense { matrix, .. }) if is_plain(&matrix, problem.n) => (x, matrix.dtype),
+        (x, WeightClass::Quantized { format, .. }) if format.has_only_scales() => {
+            let has_one_scale = (format.scaling(), format.scale_type()) == (Some(Scaling::Tensor), Some(DType::F32));
+            (x, has_one_scale.then(|| element::in_kernel(format.element()).1)?)
+        }
+        _ => return None,
+    };
+    let suits = matches!((x.dtype, codes), (DType::E4M3FN, DType::E4M3FN | DType::E5M2) | (DType::E5M2, DType::E4M3FN))
         && gpu.has_fp8(x.dtype)
         && (problem.n | problem.k).is_multiple_of(16)
         && problem.x_group.is_none()
-        && is_plain(&x, problem.m)
-        && is_plain(&weight, problem.n)
+        && is_plain(&x, problem.m);
+    suits.then_some(codes)
 }
 
 impl Scheme {
@@ -102,7 +112,8 @@ impl Scheme {
         let is_exact_enough =
             |&half: &DType| matches!(problem.weight, WeightClass::Dense { .. }) || may_round_weights(problem, half);
         let half = half_type(problem).ok().filter(is_exact_enough);
-        let is_fp8 = takes_fp8(problem, gpu);
+        let codes = fp8_codes(problem, gpu);
+        let is_fp8 = codes.is_some();
         let dtype = if is_fp8 { x.dtype } else { half.filter(|_| problem.x_group.is_none()).unwrap_or(DType::F32) };
         let has_types = match is_fp8 {
             true => !out.dtype.is_fp8() && out.has_vector_rows() && problem.scaled_per_tensor,
@@ -112,9 +123,10 @@ impl Scheme {
         let mut scheme = Self {
             problem: *problem,
             dtype,
+            weight_dtype: codes.unwrap_or(dtype),
             x: in_place(x, dtype, m, k).filter(|_| problem.x_group.is_none()),
             weight: match &problem.weight {
-                WeightClass::Dense { matrix, .. } => in_place(matrix, if is_fp8 { matrix.dtype } else { dtype }, n, k),
+                WeightClass::Dense { matrix, .. } => in_place(matrix, codes.unwrap_or(dtype), n, k),
                 WeightClass::Quantized { .. } => None,
             },
             out: in_place(out, out.dtype, m, n).filter(|out| whole_epilogue && !out.transposed),
@@ -147,13 +159,17 @@ impl Scheme {
 
     pub(crate) fn precision(&self) -> Precision {
         let (tensor_cores, short_fp8_sums) = (self.dtype != DType::F32, self.dtype.is_fp8());
-        let weight_rounded_to = (tensor_cores && self.problem.weight.format().is_some()).then_some(self.dtype);
+        let weight_rounded_to =
+            (tensor_cores && !short_fp8_sums && self.problem.weight.format().is_some()).then_some(self.dtype);
         Precision { tensor_cores, short_fp8_sums, weight_rounded_to, ..Precision::default() }
     }
 
     pub(crate) fn copies(&self) -> Vec<String> {
         let to_panels = |operand| format!("{operand}, to {} panels", self.dtype);
-        let all = [to_panels("x"), to_panels(WEIGHT_COPY), "the sums, through f32 panels".into()];
+        // The rule chooses that copy for its speed, so it is not named as one to warn of.
+        let weight =
+            if self.dtype.is_fp8() { "the codes of the weight, to panels".into() } else { to_panels(WEIGHT_COPY) };
+        let all = [to_panels("x"), weight, "the sums, through f32 panels".into()];
         [self.x, self.weight, self.out].iter().zip(all).filter(|it| it.0.is_none()).map(|it| it.1).collect()
     }
 
@@ -175,7 +191,7 @@ impl Scheme {
             n: rows,
             k: self.problem.k,
             x: self.x.unwrap_or(panel(self.dtype, self.operand_pitch())),
-            weight: self.weight.unwrap_or(panel(self.dtype, self.operand_pitch())),
+            weight: self.weight.unwrap_or(panel(self.weight_dtype, self.operand_pitch())),
             out: self.out.unwrap_or(panel(DType::F32, self.sum_pitch())),
             most_workspace: share(&self.problem, WORKSPACE) - ALIGNING_BYTES,
         }
