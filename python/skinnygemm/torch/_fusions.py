@@ -13,7 +13,7 @@ import torch
 from skinnygemm.torch import _blocks, _joint
 from skinnygemm.torch._contents import CannotJoinError
 from skinnygemm.torch._joint import Joint, has_hooks, is_untouched
-from skinnygemm.torch._linear import Linear, Projections, is_quantized
+from skinnygemm.torch._linear import Linear, Projections
 
 # By the name of the class, in PyTorch or transformers.
 _GATES = {
@@ -104,10 +104,7 @@ def _apply(module: Any, joint: str, *args: Any, **kwargs: Any) -> Any:
 
 
 def _after_loading(joint: str, module: Any, _: Any) -> None:
-    """Packed weights have moved if they took another format."""
-    layers = getattr(module, joint).layers()
-    if all(is_quantized(getattr(it, "weight", None)) for it in layers):
-        _joint.join_again(layers)
+    _joint.join_after_loading(getattr(module, joint).layers())
 
 
 def install(module: Any, joint: str) -> None:

@@ -20,6 +20,11 @@ def has_hooks(module: Any) -> bool:
     return len(module._forward_hooks) + len(module._forward_pre_hooks) > 0
 
 
+def has_global_hooks() -> bool:
+    """Whether there is a hook on all modules."""
+    return len(_modules._global_forward_hooks) + len(_modules._global_forward_pre_hooks) > 0
+
+
 def is_untouched(module: Any) -> bool:
     """Whether a call of it would run the ``forward`` of its class, and no hook of its own."""
     return len(module._forward_hooks) + len(module._forward_pre_hooks) == 0 and "forward" not in module.__dict__
@@ -113,6 +118,12 @@ def join_again(layers: list[Any]) -> None:
             join(layers)
 
 
+def join_after_loading(layers: list[Any]) -> None:
+    """Packed weights have moved if they took another format."""
+    if all(is_quantized(getattr(it, "weight", None)) for it in layers):
+        join_again(layers)
+
+
 # Some layers, their weights and their biases.
 Operands = tuple[list[Any], list[Any], list[Any]]
 
@@ -131,7 +142,7 @@ class Joint(torch.nn.Module):
 
     def operands(self) -> Operands | None:
         """None if one call would not do what theirs do."""
-        if len(_modules._global_forward_hooks) + len(_modules._global_forward_pre_hooks) > 0:
+        if has_global_hooks():
             return None
         layers: list[Any] = []
         (block, names), weights, biases = self._home, [], []

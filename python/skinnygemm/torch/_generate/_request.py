@@ -6,7 +6,6 @@ from typing import Any, NamedTuple
 import torch
 import transformers
 from torch import Tensor
-from torch.nn.modules import module as _modules
 from torch.utils import _python_dispatch
 from transformers.generation import logits_process
 from transformers.generation.stopping_criteria import MaxLengthCriteria
@@ -14,6 +13,7 @@ from transformers.generation.stopping_criteria import MaxLengthCriteria
 from skinnygemm.torch._generate._architectures import architecture_of, body_of
 from skinnygemm.torch._generate._decoder import Decoder
 from skinnygemm.torch._generate._provenance import NotServedError
+from skinnygemm.torch._joint import has_global_hooks
 
 _SETTINGS = {
     *("max_length", "max_new_tokens", "min_length", "min_new_tokens", "max_time", "stop_strings"),
@@ -68,7 +68,7 @@ class Request(NamedTuple):
 
 def check_context() -> None:
     """Whatever watches PyTorch's modules or operators would miss our calls."""
-    if _modules._global_forward_hooks or _modules._global_forward_pre_hooks:
+    if has_global_hooks():
         raise NotServedError("there is a hook on all modules")
     if torch.compiler.is_compiling() or _python_dispatch._is_in_torch_dispatch_mode:
         raise NotServedError("PyTorch's operators are being traced")

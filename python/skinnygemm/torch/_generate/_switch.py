@@ -18,7 +18,6 @@ from skinnygemm.torch._generate._decoder import Decoder
 from skinnygemm.torch._generate._provenance import NotServedError
 from skinnygemm.torch._generate._sequences import Sequences
 from skinnygemm.torch._generate._workspace import Workspaces
-from skinnygemm.torch._linear import is_quantized
 from skinnygemm.torch._report import GeneratePath
 
 logger = logging.getLogger("skinnygemm")
@@ -70,11 +69,10 @@ def _generators(model: torch.nn.Module) -> list[Any]:
 
 
 def _after_loading(model: Any, _: Any) -> None:
-    """Packed weights have moved if they took another format. Pickles name this function, so it stays as it is."""
+    """Pickles name this function, so it stays as it is."""
     state = _state(model)
     for layers in [] if state is None else state.joints():
-        if all(is_quantized(getattr(it, "weight", None)) for it in layers):
-            _joint.join_again(layers)
+        _joint.join_after_loading(layers)
 
 
 def turn(wrapper: torch.nn.Module, on: bool) -> None:
