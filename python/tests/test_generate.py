@@ -175,7 +175,8 @@ def test_a_chat_with_longer_and_longer_prompts(way):
 
 
 def test_a_pipeline_and_stop_strings(device):
-    words = Tokenizer(models.WordLevel({f"w{i}": i for i in range(96)}, "w0"))
+    # To find stop strings, transformers first decodes that last word.
+    words = Tokenizer(models.WordLevel({f"w{i}": i for i in range(95)} | {"abcdef": 95}, "w0"))
     words.pre_tokenizer = pre_tokenizers.Whitespace()
     tokenizer = transformers.PreTrainedTokenizerFast(tokenizer_object=words, pad_token="w0", padding_side="left")
     model, texts = fast("llama 3", device), ["w3 w9 w4", "w7"]
@@ -184,6 +185,10 @@ def test_a_pipeline_and_stop_strings(device):
         ours = pipeline(texts, max_new_tokens=6, do_sample=False, batch_size=2)
     with their_loop(model):
         assert runs and ours == pipeline(texts, max_new_tokens=6, do_sample=False, batch_size=2)
+    inputs = prompts([4], device)
+    third = tokenizer.decode(assert_agree(model, inputs)[0, 6])
+    assert assert_agree(model, inputs, stop_strings=[third], tokenizer=tokenizer).shape[1] <= 7
+    assert assert_agree(model, inputs, max_time=1e-9).shape[1] == 5
 
 
 def test_long_rope_changes_its_angles_at_its_limit(way):

@@ -104,7 +104,8 @@ def _check_inputs(model: Any, prompts: Tensor, inputs: dict[str, Any]) -> None:
     if not inputs.get("use_cache"):
         raise NotServedError("the call has the setting use_cache")
     for name, value in inputs.items():
-        is_usual = name in ("attention_mask", "position_ids", "cache_position", "use_cache", *_CACHE_NAMES)
+        # transformers has already made the criterion for stop strings from the tokenizer.
+        is_usual = name in ("attention_mask", "position_ids", "cache_position", "use_cache", "tokenizer", *_CACHE_NAMES)
         is_text = name == "token_type_ids" and value is not None and not value.any()
         is_empty = value is None or value is False or (isinstance(value, dict) and not value)
         if not (is_usual or is_text or is_empty or (name == "logits_to_keep" and isinstance(value, int))):
