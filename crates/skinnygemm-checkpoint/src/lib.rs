@@ -35,4 +35,4 @@ pub use checkpoint::{Checkpoint, load};
 pub use error::{Error, Result};
 pub use experts::{ExpertLayer, Stack};
 pub use layer::Layer;
-pub use memory::{MatMulNBits, from_tensors, from_tensors_and_files};
+pub use memory::{MatMulNBits, SharedTensor, from_shared_tensors, from_tensors, from_tensors_and_files};

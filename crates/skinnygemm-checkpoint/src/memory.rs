@@ -11,7 +11,7 @@ use crate::files::Home;
 use crate::json::{Object, Room};
 use crate::layer::Layer;
 use crate::mapped::Mapped;
-use crate::tensor::{Kind, Tensor};
+use crate::tensor::{Kind, SharedBytes, Tensor};
 use crate::{gguf, onnx, safetensors};
 
 /// What messages have in place of a file.
@@ -28,8 +28,8 @@ fn copied(name: &str, view: View<'_>, nowhere: &Arc<Mapped>) -> Result<Tensor> {
         let integers = view.reinterpret(sized.expect("there is an integer of each size"))?;
         Convert::cast(integers.clone(), integers.dtype()).run()?.to_bytes()
     };
-    let bytes: Arc<[u8]> = copy().map_err(|cause| tensor.blame(cause))?.into();
-    Ok(Tensor { range: 0..bytes.len(), decoded: Some(bytes), ..tensor })
+    let bytes = copy().map_err(|cause| tensor.blame(cause))?;
+    Ok(Tensor { range: 0..bytes.len(), decoded: Some(Arc::new(bytes)), ..tensor })
 }
 
 /// Reads tensors as [`load`](crate::load) reads those of a safetensors file, in any of its dialects. They are copied.
@@ -58,9 +58,43 @@ pub fn from_tensors_and_files<'a, 'b>(
     tensors: impl IntoIterator<Item = (impl AsRef<str>, View<'a>)>,
     files: impl IntoIterator<Item = (&'b str, &'b str)>,
 ) -> Result<Checkpoint> {
-    let (nowhere, mut all) = (Mapped::nowhere(TENSORS), BTreeMap::new());
-    for (name, view) in tensors {
-        let tensor = copied(name.as_ref(), view, &nowhere)?;
+    let nowhere = Mapped::nowhere(TENSORS);
+    open(tensors.into_iter().map(|(name, view)| copied(name.as_ref(), view, &nowhere)), files)
+}
+
+/// A row-major tensor on the CPU that a checkpoint reads in place.
+#[doc(hidden)]
+pub struct SharedTensor {
+    pub name: String,
+    pub dtype: DType,
+    pub shape: Vec<usize>,
+    pub bytes: SharedBytes,
+}
+
+/// As [`from_tensors_and_files`], without a copy.
+#[doc(hidden)]
+pub fn from_shared_tensors<'a>(
+    tensors: Vec<SharedTensor>,
+    files: impl IntoIterator<Item = (&'a str, &'a str)>,
+) -> Result<Checkpoint> {
+    let nowhere = Mapped::nowhere(TENSORS);
+    let shared = |SharedTensor { name, dtype, shape, bytes }| {
+        let (kind, file, range) = (Kind::Plain(dtype), nowhere.clone(), 0..(*bytes).as_ref().len());
+        let tensor = Tensor { name: name.into(), kind, shape, file, range, decoded: Some(bytes) }.checked()?;
+        let size = tensor.range.len();
+        require!(tensor, tensor.len().checked_mul(dtype.size()) == Some(size), "its {size} bytes do not fit its shape");
+        Ok(tensor)
+    };
+    open(tensors.into_iter().map(shared), files)
+}
+
+fn open<'a>(
+    tensors: impl Iterator<Item = Result<Tensor>>,
+    files: impl IntoIterator<Item = (&'a str, &'a str)>,
+) -> Result<Checkpoint> {
+    let mut all = BTreeMap::new();
+    for tensor in tensors {
+        let tensor = tensor?;
         if let Some(twin) = all.insert(tensor.name.clone(), tensor) {
             return Err(twin.error("it is there twice"));
         }

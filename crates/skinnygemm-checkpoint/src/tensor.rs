@@ -34,6 +34,9 @@ pub(crate) const FLOATS: [DType; 4] = [DType::F32, DType::F16, DType::BF16, DTyp
 /// The types of scales that are plain floats.
 pub(crate) const SCALE_FLOATS: [DType; 3] = [DType::F32, DType::F16, DType::BF16];
 
+/// Bytes that stay valid and unchanged while this is held.
+pub type SharedBytes = Arc<dyn AsRef<[u8]> + Send + Sync>;
+
 /// Its bytes lie within the file, and are as many as its kind and shape take.
 #[derive(Clone)]
 pub(crate) struct Tensor {
@@ -42,8 +45,8 @@ pub(crate) struct Tensor {
     pub shape: Vec<usize>,
     pub file: Arc<Mapped>,
     pub range: Range<usize>,
-    /// The bytes, where the file holds them in another encoding. `range` then lies within these.
-    pub decoded: Option<Arc<[u8]>>,
+    /// The bytes, where there is no file or it holds them in another encoding. `range` then lies within these.
+    pub decoded: Option<SharedBytes>,
 }
 
 /// The elements of a shape, unless they are too many to count.
@@ -112,7 +115,7 @@ impl Tensor {
     }
 
     pub(crate) fn bytes(&self) -> &[u8] {
-        &self.decoded.as_deref().unwrap_or(self.file.bytes())[self.range.clone()]
+        &self.decoded.as_deref().map_or(self.file.bytes(), AsRef::as_ref)[self.range.clone()]
     }
 
     pub(crate) fn len(&self) -> usize {

@@ -1,6 +1,7 @@
 //! A rectangle of a layer, and how to take one from a file without touching the rest.
 
 use std::ops::Range;
+use std::sync::Arc;
 
 use crate::tensor::Tensor;
 
@@ -33,7 +34,7 @@ impl Tensor {
             return Self { shape, range: start + rows.start * pitch..start + rows.end * pitch, ..self.clone() };
         }
         let copy = cut(self.bytes(), pitch, &[rows, bytes]);
-        Self { shape, range: 0..copy.len(), decoded: Some(copy.into()), ..self.clone() }
+        Self { shape, range: 0..copy.len(), decoded: Some(Arc::new(copy)), ..self.clone() }
     }
 
     /// The bits of each of its values.

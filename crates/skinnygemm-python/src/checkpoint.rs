@@ -1,12 +1,13 @@
 //! An open model. `skinnygemm.Checkpoint` makes a mapping of it.
 
 use std::path::PathBuf;
+use std::sync::Arc;
 
 use numpy::PyArray1;
 use pyo3::exceptions::PyKeyError;
 use pyo3::prelude::*;
 use skinnygemm::{Convert, DType, Device, ErrorKind};
-use skinnygemm_checkpoint::{Checkpoint, Layer, MatMulNBits};
+use skinnygemm_checkpoint::{Checkpoint, Layer, MatMulNBits, SharedTensor};
 
 use crate::array::{Array, numpy_type};
 use crate::errors::{Argument, Optional, OrRaise, raise, raise_class};
@@ -24,6 +25,23 @@ impl<T> OrRaise<T> for skinnygemm_checkpoint::Result<T> {
 
 pub fn array<'py>(py: Python<'py>, bytes: &[u8], dtype: DType, shape: &[usize]) -> PyResult<Bound<'py, PyAny>> {
     PyArray1::from_slice(py, bytes).call_method1("view", (numpy_type(py, dtype)?,))?.call_method1("reshape", (shape,))
+}
+
+/// The memory of a contiguous tensor on the CPU.
+struct TensorBytes {
+    _tensor: Py<PyAny>,
+    address: usize,
+    len: usize,
+}
+
+impl AsRef<[u8]> for TensorBytes {
+    fn as_ref(&self) -> &[u8] {
+        if self.len == 0 {
+            return &[];
+        }
+        // SAFETY: the tensor is held, and has these bytes.
+        unsafe { std::slice::from_raw_parts(self.address as *const u8, self.len) }
+    }
 }
 
 /// A layer's name, its shape, and whether it is plain floats.
@@ -59,6 +77,27 @@ impl PyCheckpoint {
         let views: Vec<_> = tensors.iter().zip(&arrays).map(|((name, _), array)| (name, array.view())).collect();
         let files = files.iter().map(|(name, text)| (&**name, &**text));
         py.detach(|| skinnygemm_checkpoint::from_tensors_and_files(views, files)).map(Self).or_raise(py)
+    }
+
+    /// As `from_tensors`, for torch tensors that nothing will write. Contiguous ones are read in place.
+    #[staticmethod]
+    fn from_shared_tensors(
+        py: Python<'_>,
+        tensors: Vec<(String, Bound<'_, PyAny>)>,
+        files: Vec<(String, String)>,
+    ) -> PyResult<Self> {
+        let share = |(name, tensor): (String, Bound<'_, PyAny>)| {
+            let tensor = tensor.call_method0("cpu")?.call_method0("contiguous")?;
+            let array = Array::new(Argument("from_tensors", "a tensor"), &tensor)?;
+            let view = array.view();
+            let (dtype, shape, address) = (view.dtype(), view.shape().to_vec(), view.as_raw());
+            let len = shape.iter().product::<usize>() * dtype.size();
+            let bytes = Arc::new(TensorBytes { _tensor: tensor.clone().unbind(), address, len });
+            Ok(SharedTensor { name, dtype, shape, bytes })
+        };
+        let tensors = tensors.into_iter().map(share).collect::<PyResult<_>>()?;
+        let files = files.iter().map(|(name, text)| (&**name, &**text));
+        py.detach(|| skinnygemm_checkpoint::from_shared_tensors(tensors, files)).map(Self).or_raise(py)
     }
 
     /// Without `all`, only those that also hold for a caller who takes the plain tensors.

@@ -140,6 +140,8 @@ fn _core(module: &Bound<'_, PyModule>) -> PyResult<()> {
     module.add_function(wrap_pyfunction!(reduce::reduce_absmax, module)?)?;
     module.add_function(wrap_pyfunction!(weight::quantize, module)?)?;
     module.add_function(wrap_pyfunction!(weight::quantize_for, module)?)?;
+    module.add_function(wrap_pyfunction!(weight::concat_for, module)?)?;
+    module.add_function(wrap_pyfunction!(weight::stack_for, module)?)?;
     module.add_function(wrap_pyfunction!(checkpoint::from_gguf, module)?)?;
     module.add_function(wrap_pyfunction!(checkpoint::from_matmul_nbits, module)?)?;
     module.add_function(wrap_pyfunction!(packing::copy_into, module)?)?;

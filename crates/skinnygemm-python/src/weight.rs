@@ -58,6 +58,20 @@ pub fn placement(argument: Argument, value: &Bound<'_, PyAny>) -> PyResult<Place
     value.cast::<Staged>().map_or_else(|_| device(argument, value).map(Placement::from), |staged| Ok(staged.get().0))
 }
 
+/// As ``Weight.concat``, for another place. Parts of the same formats always give the same format.
+#[pyfunction]
+pub fn concat_for(parts: &Bound<'_, PyAny>, place: &Staged) -> PyResult<PyWeight> {
+    let (py, parts, place) = (parts.py(), weights_of("concat", parts)?, place.0);
+    py.detach(|| source::concat_expert(&parts, place)).map(PyWeight).or_raise(py)
+}
+
+/// As ``Weight.stack``, for another place.
+#[pyfunction]
+pub fn stack_for(experts: &Bound<'_, PyAny>, place: &Staged) -> PyResult<PyWeight> {
+    let (py, experts, place) = (experts.py(), weights_of("stack", experts)?, place.0);
+    py.detach(|| source::stack(experts.len(), place, |i, _| Ok(experts[i].clone()))).map(PyWeight).or_raise(py)
+}
+
 /// As ``quantize``, for another place than the array's.
 #[pyfunction]
 pub fn quantize_for(array: &Bound<'_, PyAny>, format: &PyFormat, place: &Staged) -> PyResult<PyWeight> {

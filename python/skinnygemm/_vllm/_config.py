@@ -1,20 +1,29 @@
 """The quantization config that vLLM is given. Every vLLM process imports it, so the methods are imported on demand."""
 
 import copy
-import re
 from typing import TYPE_CHECKING, Any
 
 import torch
-from vllm.model_executor.layers.quantization import get_quantization_config
+from vllm.model_executor.layers.quantization import QUANTIZATION_METHODS, get_quantization_config
 from vllm.model_executor.layers.quantization.base_config import QuantizationConfig
 from vllm.platforms import current_platform
 
-from skinnygemm._errors import CheckpointError, DeviceError
-from skinnygemm._vllm import NAME
+from skinnygemm._errors import DeviceError, Error
+from skinnygemm._vllm import NAME, versions, warn_if_untested
 from skinnygemm._vllm._dialects import SIDE_FILES, Dialect
 
 if TYPE_CHECKING:
     from skinnygemm._vllm._routing import Router
+
+
+def _own_class(dialect: Dialect, hf_config: Any) -> Any:
+    """The class that vLLM would take for the checkpoint. ModelOpt and MXFP4 have several."""
+    for name in QUANTIZATION_METHODS:
+        if dialect.name in name:
+            kind = get_quantization_config(name)
+            if kind.override_quantization_method(dialect.settings, None, hf_config=hf_config):
+                return kind
+    return get_quantization_config(dialect.settings["quant_method"])
 
 
 class SkinnygemmConfig(QuantizationConfig):
@@ -25,7 +34,7 @@ class SkinnygemmConfig(QuantizationConfig):
         if not (current_platform.is_cuda_alike() or current_platform.is_cpu()):
             raise DeviceError(f"{NAME} runs on CUDA, ROCm and CPUs, but vLLM is on {current_platform.device_name}")
         self.dialect = None if settings is None else Dialect(copy.deepcopy(settings), {})
-        # vLLM's config for the same checkpoint, which serves the layers that we do not; or why it has none.
+        # vLLM's config for the same checkpoint, or why it has none.
         self.own: Any = None
         self.refusal: str | None = None
         self.router: Router | None = None
@@ -59,23 +68,33 @@ class SkinnygemmConfig(QuantizationConfig):
     def maybe_update_config(self, model_name: str, hf_config: Any = None, revision: str | None = None) -> None:
         from vllm.transformers_utils.repo_utils import get_hf_file_to_dict
 
+        warn_if_untested()
         found = {name: get_hf_file_to_dict(name, model_name, revision) for name in SIDE_FILES}
         files = {name: keys for name, keys in found.items() if keys is not None}
         if self.dialect is None and not files:
             return
         self.dialect = Dialect(self.dialect.settings if self.dialect else next(iter(files.values())), files)
         try:
-            self.own = get_quantization_config(self.dialect.name).from_config(copy.deepcopy(self.dialect.settings))
+            self.own = _own_class(self.dialect, hf_config).from_config(copy.deepcopy(self.dialect.settings))
         # Such as act-order, or three bits. It matters only if the model has a layer that needs vLLM's method.
         except (ValueError, KeyError, NotImplementedError) as error:
             self.refusal = str(error)
         else:
             self.own.maybe_update_config(model_name, hf_config=hf_config, revision=revision)
+            self._ignore_unexpected_suffixes = self.own._ignore_unexpected_suffixes
 
-    @property
-    def weight_block_size(self) -> list[int] | None:
-        """Models size their experts by this."""
-        return getattr(self.own, "weight_block_size", None)
+    def __getattr__(self, name: str) -> Any:
+        """vLLM and its models read settings such as ``kv_cache_scheme`` and ``weight_block_size`` from the config."""
+        if name.startswith("__") or vars(self).get("own") is None:
+            raise AttributeError(f"the config of {NAME} has no {name!r} for this checkpoint")
+        return getattr(self.own, name)
+
+    def __getstate__(self) -> dict[str, Any]:
+        """A copy builds a model of its own."""
+        return vars(self) | {"router": None}
+
+    def get_kv_cache_dtype(self, prefix: str) -> Any:
+        return None if self.own is None else self.own.get_kv_cache_dtype(prefix)
 
     def apply_vllm_mapper(self, hf_to_vllm_mapper: Any) -> None:
         if self.own is not None:
@@ -85,26 +104,18 @@ class SkinnygemmConfig(QuantizationConfig):
         return (QuantizationConfig if self.own is None else self.own).get_cache_scale_mapper()
 
     def get_checkpoint_weight_mapper(self) -> Any:
-        """vLLM drops every ``g_idx``, as its kernels have no act-order. Only its experts must go on without."""
+        """vLLM's drops every ``g_idx``, as its kernels have no act-order."""
         from vllm.model_executor.models.utils import WeightsMapper
 
-        has_experts = self.router is not None and self.router.has_experts
-        return WeightsMapper(orig_to_new_regex={re.compile(r"\.experts\..*\.g_idx$"): None} if has_experts else {})
-
-    def own_method(self, layer: Any, prefix: str, *, is_needed: bool) -> Any:
-        """The method that vLLM would give a layer without us. ``None`` is its default."""
-        if self.own is not None:
-            self.own.packed_modules_mapping = self.packed_modules_mapping
-            return self.own.get_quant_method(layer, prefix)
-        if is_needed and self.refusal is not None:
-            raise CheckpointError(
-                f"{NAME}: {prefix} is a {type(layer).__name__}, which is left to vLLM, "
-                f"but vLLM does not take this checkpoint: {self.refusal}"
-            )
-        return None
+        return WeightsMapper()
 
     def get_quant_method(self, layer: torch.nn.Module, prefix: str) -> Any:
-        from skinnygemm._vllm._routing import Router
+        if self.own is not None:
+            self.own.packed_modules_mapping = self.packed_modules_mapping
+        try:
+            from skinnygemm._vllm._routing import Router
 
-        self.router = self.router or Router(self.dialect, self.own_method)
-        return self.router.method(layer, prefix)
+            self.router = self.router or Router(self.dialect, self.own, self.refusal)
+            return self.router.method(layer, prefix)
+        except (ImportError, AttributeError) as error:
+            raise Error(f"{NAME} needs something that this vLLM lacks ({error}); {versions()}") from error

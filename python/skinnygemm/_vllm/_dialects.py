@@ -9,7 +9,7 @@ from skinnygemm._checkpoint import Checkpoint, as_json
 from skinnygemm._errors import CheckpointError
 
 # Where writers put what config.json leaves out.
-SIDE_FILES = ("quantize_config.json", "quant_config.json", "quantization_config.json")
+SIDE_FILES = ("quantize_config.json", "quant_config.json", "quantization_config.json", "hf_quant_config.json")
 
 # For each quant_method: the tensors that a layer may have, and the dimension of each that runs along N.
 _WORDS = {"qweight": 1, "qzeros": 1, "scales": 1}
@@ -23,31 +23,66 @@ _TENSORS: dict[str, dict[str, int | None]] = {
         **dict.fromkeys(["weight_shape", "weight_g_idx", "weight_global_scale"]),
         **_ACTIVATIONS,
     },
+    "modelopt": {"weight_scale": 0, "weight_scale_2": None, **_ACTIVATIONS},
+    "mxfp4": {"weight_scale": 0},
 }
+
+
+def _writers_name(name: str) -> str:
+    """vLLM renames some methods after the class that it has for them."""
+    return "modelopt" if name.startswith("modelopt_") else name.removeprefix("gpt_oss_")
+
+
+def _groups(size: int | None) -> str:
+    return f"g{size}" if size and size > 0 else "channel"
 
 
 class Dialect:
     """``settings`` is the model's quantization config, and ``side_files`` those of ``SIDE_FILES`` that it has."""
 
     def __init__(self, settings: dict[str, Any], side_files: dict[str, Any]) -> None:
-        self.settings = settings
-        files = {"config.json": {"quantization_config": settings}, **side_files}
-        self.files = [(name, as_json(keys)) for name, keys in files.items()]
-        self.name = str(settings.get("quant_method"))
+        self.settings, self.name = settings, _writers_name(str(settings.get("quant_method")))
         if self.name not in _TENSORS:
             raise CheckpointError(
                 f"the model's quant_method is {self.name!r}; with vLLM, skinnygemm takes {', '.join(_TENSORS)}"
             )
+        # vLLM puts ModelOpt's own file in the place of a missing config.
+        own = {} if "quantization" in settings else {"quantization_config": settings | {"quant_method": self.name}}
+        files = {"config.json": own, **({} if own else {"hf_quant_config.json": settings}), **side_files}
+        self.files = [(name, as_json(keys)) for name, keys in files.items()]
+        self.schemes = [it["weights"] for it in (settings.get("config_groups") or {}).values() if it.get("weights")]
+        self.algorithm = str((settings.get("quantization") or settings).get("quant_algo")).upper()
 
     def tensors(self) -> dict[str, int | None]:
         """Besides ``weight``, which any layer may have."""
         found = dict(_TENSORS[self.name])
-        groups = [it.get("weights") or {} for it in (self.settings.get("config_groups") or {}).values()]
-        if groups and all(it.get("strategy") == "tensor" for it in groups):
-            found |= dict.fromkeys(["weight_scale", "weight_zero_point"])
+        if self.algorithm == "FP8" or {it.get("strategy") for it in self.schemes} == {"tensor"}:
+            found |= dict.fromkeys(found.keys() & {"weight_scale", "weight_zero_point"})
         return found
 
-    def read(self, layer: str, tensors: dict[str, torch.Tensor]) -> _core.Weight:
+    def likely_format(self) -> _core.Format:
+        """What the config says of most layers. It serves until the tensors come, and for dummy weights."""
+        keys = self.settings
+        if self.name in ("gptq", "awq"):
+            zeros = "" if keys.get("sym", self.name == "gptq") else "-asym"
+            size = keys.get("group_size", keys.get("q_group_size"))
+            return _core.Format(f"int{keys.get('bits', keys.get('w_bit', 4))}-{_groups(size)}{zeros}-sf16")
+        scheme = self.schemes[0] if self.schemes else {}
+        if scheme.get("type") == "int":
+            zeros = "" if scheme.get("symmetric", True) else "-asym"
+            return _core.Format(f"int{scheme['num_bits']}-{_groups(scheme.get('group_size'))}{zeros}")
+        if self.name == "mxfp4" or (scheme.get("num_bits"), scheme.get("group_size")) == (4, 32):
+            return _core.Format("mxfp4")
+        if "FP4" in self.algorithm or scheme.get("num_bits") == 4:
+            return _core.Format("nvfp4")
+        block = keys.get("weight_block_size") or scheme.get("block_structure")
+        return _core.Format(f"fp8-b{block[1]}-sf32" if block else "fp8-channel-sf32")
+
+    def open(self, layer: str, tensors: dict[str, torch.Tensor]) -> Checkpoint:
         """Makes a model of this one layer, so that every layout has a single reader, with all of its checks."""
+        if self.name == "mxfp4" and "weight" in tensors:
+            # vLLM has renamed them, and flattened the blocks of 16 bytes.
+            tensors = {{"weight": "blocks", "weight_scale": "scales"}[role]: it for role, it in tensors.items()}
+            tensors["blocks"] = tensors["blocks"].reshape(len(tensors["blocks"]), -1, 16)
         named = [(f"{layer}.{role}", tensor) for role, tensor in tensors.items()]
-        return Checkpoint._around(_core.Checkpoint.from_tensors(named, self.files), layer)[layer]
+        return Checkpoint._around(_core.Checkpoint.from_shared_tensors(named, self.files), layer)

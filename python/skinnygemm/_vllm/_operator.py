@@ -1,32 +1,87 @@
-"""The operator of a packed layer in vLLM.
+"""The operators of vLLM's layers, which its compilation leaves whole.
 
-vLLM keeps compiled graphs under a key that knows nothing of a weight's values, on which its packing depends. So the
-graph has only the buffer, and the packing is read from that buffer's storage when the call runs.
+vLLM keeps compiled graphs under a key that knows nothing of a weight's values, on which its packing depends. Its
+offloaders also pass the bytes of many layers through one buffer. So a graph takes the bytes and a *handle*: a tensor of
+one byte that stands for a Python object, which says what they mean when the call runs.
 """
+
+from typing import Any
 
 import torch
 
 from skinnygemm import _core
 from skinnygemm._errors import ArgumentError
-from skinnygemm.torch._contents import store
+
+# Unlike torch.library.custom_op, this adds no Python of its own to a call.
+_LIBRARY = torch.library.Library("skinnygemm", "FRAGMENT")
 
 
-def packed_buffer(weight: _core.Weight, device: torch.device) -> torch.Tensor:
-    buffer, packing = store(weight.to(_core.Staged(device)), device)
-    vars(buffer.untyped_storage())["skinnygemm_packing"] = packing
-    return buffer
+def new_handle(device: torch.device) -> torch.Tensor:
+    return torch.zeros(1, dtype=torch.uint8, device=device)
 
 
-@torch.library.custom_op("skinnygemm::linear_by_buffer", mutates_args=())
-def linear_by_buffer(
-    x: torch.Tensor, buffer: torch.Tensor, rows: int, bias: torch.Tensor | None, batch_invariant: bool
+def attach(handle: torch.Tensor, meaning: Any) -> None:
+    vars(handle.untyped_storage())["skinnygemm"] = meaning
+
+
+def _meaning(handle: torch.Tensor) -> Any:
+    try:
+        return vars(handle.untyped_storage())["skinnygemm"]
+    except KeyError:
+        raise ArgumentError("skinnygemm: a layer was called before it had loaded, or was copied since") from None
+
+
+def _define(name: str, run: Any, describe: Any) -> Any:
+    _LIBRARY.define(name + torch.library.infer_schema(run, mutates_args=()))
+    _LIBRARY.impl(name, run, "CompositeExplicitAutograd")
+    torch.library.register_fake(f"skinnygemm::{name}", describe, lib=_LIBRARY)
+    return getattr(torch.ops.skinnygemm, name).default
+
+
+def _linear(
+    x: torch.Tensor,
+    weight: torch.Tensor,
+    handle: torch.Tensor | None,
+    columns: int,
+    bias: torch.Tensor | None,
+    batch_invariant: bool,
+    out_dtype: torch.dtype | None,
+    rms_norm: torch.Tensor | None = None,
+    eps: float | None = None,
+    activation: str | None = None,
+    residual: torch.Tensor | None = None,
 ) -> torch.Tensor:
-    packing = vars(buffer.untyped_storage()).get("skinnygemm_packing")
-    if packing is None:
-        raise ArgumentError("skinnygemm: the buffer of a packed layer was copied or moved; start a new engine")
-    return _core.linear(x, packing.over(buffer), bias, batch_invariant=batch_invariant)
+    """``columns`` is the width of the result. A dense weight has no handle."""
+    return _core.linear(
+        x,
+        weight if handle is None else _meaning(handle).over(weight),
+        bias,
+        batch_invariant=batch_invariant,
+        out_dtype=out_dtype,
+        rms_norm=rms_norm,
+        eps=eps,
+        activation=activation,
+        residual=residual,
+    )
 
 
-@linear_by_buffer.register_fake
-def _result(x: torch.Tensor, buffer: torch.Tensor, rows: int, bias: torch.Tensor | None, _: bool) -> torch.Tensor:
-    return x.new_empty((*x.shape[:-1], rows))
+def _product(x: Any, weight: Any, handle: Any, columns: int, bias: Any, _: bool, out_dtype: Any, *a: Any) -> Any:
+    return x.new_empty((*x.shape[:-1], columns), dtype=out_dtype)
+
+
+def _experts(
+    x: torch.Tensor,
+    handle: torch.Tensor,
+    ids: torch.Tensor,
+    weights: torch.Tensor,
+    gate_up: torch.Tensor,
+    down: torch.Tensor,
+    gate_up_bias: torch.Tensor | None,
+    down_bias: torch.Tensor | None,
+) -> torch.Tensor:
+    result: torch.Tensor = _meaning(handle).run(x, ids, weights, gate_up, down, gate_up_bias, down_bias)
+    return result
+
+
+layer_linear = _define("layer_linear", _linear, _product)
+layer_experts = _define("layer_experts", _experts, lambda x, *_: x.new_empty(x.shape))

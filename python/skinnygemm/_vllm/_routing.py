@@ -1,57 +1,111 @@
 """Chooses the method of each layer of a model, and says what went where."""
 
+import copy
 from collections import Counter
-from collections.abc import Callable
 from typing import Any
 
 from vllm.config import get_current_vllm_config
-from vllm.model_executor.layers.fused_moe import RoutedExperts
+from vllm.model_executor.layers.fused_moe import RoutedExperts, UnquantizedFusedMoEMethod
 from vllm.model_executor.layers.fused_moe.router.gate_linear import GateLinear
 from vllm.model_executor.layers.linear import LinearBase, UnquantizedLinearMethod
-from vllm.model_executor.layers.vocab_parallel_embedding import ParallelLMHead, VocabParallelEmbedding
+from vllm.model_executor.layers.quantization.online.requantization import skip_checkpoint_backend_selection
+from vllm.model_executor.layers.vocab_parallel_embedding import (
+    ParallelLMHead,
+    UnquantizedEmbeddingMethod,
+    VocabParallelEmbedding,
+)
 
-from skinnygemm._errors import ArgumentError
+from skinnygemm import _core
+from skinnygemm._errors import ArgumentError, CheckpointError
 from skinnygemm._vllm import NAME, logger
+from skinnygemm._vllm._catching import Loading
 from skinnygemm._vllm._dialects import Dialect
+from skinnygemm._vllm._experts import SkinnygemmDenseExpertsMethod, check_settings
+from skinnygemm._vllm._fusion import add_fusion_pass
 from skinnygemm._vllm._methods import SkinnygemmDenseMethod, SkinnygemmTableMethod
 from skinnygemm._vllm._options import read_options
-from skinnygemm._vllm._packing import SkinnygemmPackedMethod
+from skinnygemm._vllm._packed_experts import SkinnygemmPackedExpertsMethod
+from skinnygemm._vllm._packed_linear import SkinnygemmPackedMethod
+from skinnygemm._vllm._packers import Packers
 from skinnygemm.torch._choice import matches
 
-_IN_PLACE = ("dummy", "ipc_cache", "runai_streamer_sharded", "sharded_state")
+# These fill parameters with bytes that another process has packed, and nothing says how.
+_IN_PLACE = ("ipc_cache", "model_share", "runai_streamer_sharded", "sharded_state")
+_UNQUANTIZED = (type(None), UnquantizedLinearMethod, UnquantizedEmbeddingMethod, UnquantizedFusedMoEMethod)
 
 
 def _listed(counts: Counter[str]) -> str:
     return ", ".join(f"{count} {kind}" for kind, count in counts.items()) or "nothing"
 
 
-class Router:
-    """``own_method`` gives the method that vLLM has for a layer."""
+def _is_never_quantized(layer: Any) -> bool:
+    # vLLM zeroes the padding of a merged layer in its tensor.
+    return isinstance(layer, ParallelLMHead | GateLinear) or bool(getattr(layer, "padding_size", 0))
 
-    def __init__(self, dialect: Dialect | None, own_method: Callable[..., Any]) -> None:
+
+class Router:
+    """``own`` is vLLM's config for the checkpoint. If it has none for a quantized one, ``refusal`` says why."""
+
+    def __init__(self, dialect: Dialect | None, own: Any, refusal: str | None) -> None:
         config = get_current_vllm_config()
-        self.dialect, self.own_method, self.options = dialect, own_method, read_options(config.additional_config)
-        format, offload = self.options.format, config.offload_config
+        self.dialect, self.own, self.refusal = dialect, own, refusal
+        self.options, loader = read_options(config.additional_config), config.load_config.load_format
+        format, offload, parallel = self.options.format, config.offload_config, config.parallel_config
         if dialect is not None and format is not None:
             raise ArgumentError(f"{NAME}: the format is {format}, but the checkpoint is {dialect.name} already")
-        if (dialect or format) and (offload.uva.cpu_offload_gb or offload.prefetch.offload_group_size):
-            raise ArgumentError(f"{NAME}: packed weights cannot be offloaded; leave out the options that offload")
-        if (dialect or format) and (loader := config.load_config.load_format) in _IN_PLACE:
-            raise ArgumentError(f"{NAME}: --load-format {loader} fills tensors in place, and packed weights have none")
+        if (dialect or format) and loader in _IN_PLACE:
+            raise ArgumentError(f"{NAME}: --load-format {loader} copies packed bytes without what they mean")
+        if config.model_config.quantization_config is not None:
+            raise ArgumentError(f"{NAME}: --quantization-config is for vLLM's own kernels; give a format instead")
+        self.is_dummy = loader == "dummy"
+        self.loading = Loading(
+            dialect,
+            dialect.likely_format() if dialect else _core.Format(format or "bf16"),
+            self.is_dummy,
+            bool(offload.uva.cpu_offload_gb or offload.prefetch.offload_group_size),
+            Packers(parallel.local_world_size * parallel.data_parallel_size_local or 1),
+            self.announce,
+        )
+        add_fusion_pass(config.compilation_config)
         # A stage of a pipeline has only some of the layers.
-        self.unmatched = set(self.options.skip if config.parallel_config.pipeline_parallel_size == 1 else ())
-        self.has_experts = self.has_announced = False
+        self.unmatched = set(self.options.skip if parallel.pipeline_parallel_size == 1 else ())
+        self.has_announced = False
         self.ours: list[tuple[str, Any]] = []
         self.theirs: Counter[str] = Counter()
 
-    def _linear(self, layer: Any, prefix: str) -> Any:
+    def _seems_dense(self, layer: Any, prefix: str) -> bool:
+        """Whether the checkpoint's config leaves the layer out, as vLLM reads it."""
+        if self.own is None:
+            return isinstance(layer, ParallelLMHead)
+        try:
+            with skip_checkpoint_backend_selection():
+                return isinstance(self.own.get_quant_method(copy.copy(layer), prefix), _UNQUANTIZED)
+        # It has no kernel for the layer, such as on this device.
+        except (ValueError, RuntimeError, AssertionError):
+            return False
+
+    def _is_skipped(self, prefix: str) -> bool:
         skips = {pattern for pattern in self.options.skip if matches(prefix, pattern)}
         self.unmatched -= skips
-        # vLLM zeroes the padding of a merged layer in its tensor.
-        stays = any([skips, isinstance(layer, ParallelLMHead), getattr(layer, "padding_size", 0)])
-        if source := self.dialect or (None if stays else self.options.format):
-            return SkinnygemmPackedMethod(self.announce, source)
-        return self._table(layer) if isinstance(layer, ParallelLMHead) else SkinnygemmDenseMethod(self.announce)
+        return bool(skips) or self.options.format is None
+
+    def _linear(self, layer: Any, prefix: str) -> Any:
+        if self.dialect:
+            is_router = isinstance(layer, GateLinear)
+            seems_dense = (is_router and self.is_dummy) or self._seems_dense(layer, prefix)
+            # No tensor comes to say otherwise with dummy weights, and a router chooses its kernel as it is built.
+            if not (seems_dense and (self.is_dummy or is_router)):
+                return SkinnygemmPackedMethod(self.loading, seems_dense)
+        elif not (self._is_skipped(prefix) or _is_never_quantized(layer)):
+            return SkinnygemmPackedMethod(self.loading, False)
+        is_head = isinstance(layer, ParallelLMHead)
+        return self._table(layer) if is_head else SkinnygemmDenseMethod(self.announce, not self.is_dummy)
+
+    def _experts(self, layer: Any, prefix: str) -> Any:
+        check_settings(layer)
+        if (self.is_dummy and self._seems_dense(layer, prefix)) if self.dialect else self._is_skipped(prefix):
+            return SkinnygemmDenseExpertsMethod(self.announce, layer.moe_config)
+        return SkinnygemmPackedExpertsMethod(self.loading, layer.moe_config)
 
     def _table(self, layer: Any) -> Any:
         # On a CPU, vLLM would put a hook here that packs a copy for its own kernels.
@@ -59,21 +113,26 @@ class Router:
             layer.process_weights_after_loading = self.announce
         return SkinnygemmTableMethod(self.announce)
 
-    def method(self, layer: Any, prefix: str) -> Any:
-        if isinstance(layer, LinearBase | ParallelLMHead) and not isinstance(layer, GateLinear):
-            method = self._linear(layer, prefix)
-            self.ours.append(("output head" if isinstance(layer, ParallelLMHead) else "linear", method))
-            return method
-        is_routed = isinstance(layer, RoutedExperts | GateLinear)
-        has_cache_scales = self.dialect is not None and bool(self.dialect.settings.get("kv_cache_scheme"))
-        method = self.own_method(layer, prefix, is_needed=is_routed or has_cache_scales)
-        self.has_experts |= isinstance(layer, RoutedExperts)
-        if method is None and isinstance(layer, VocabParallelEmbedding):
+    def _theirs(self, layer: Any, prefix: str) -> Any:
+        if self.dialect and self.own is None and self.dialect.settings.get("kv_cache_scheme"):
+            raise CheckpointError(
+                f"{NAME}: the KV cache's scales are left to vLLM, but it does not take this checkpoint: {self.refusal}"
+            )
+        method = None if self.own is None else self.own.get_quant_method(layer, prefix)
+        if isinstance(method, _UNQUANTIZED) and isinstance(layer, VocabParallelEmbedding):
             return self._table(layer)
-        if method is None and isinstance(layer, GateLinear):
-            method = UnquantizedLinearMethod()
-        if method is not None or is_routed:
-            self.theirs[f"{type(layer).__name__} ({'unquantized' if method is None else type(method).__name__})"] += 1
+        if method is not None:
+            self.theirs[f"{type(layer).__name__} ({type(method).__name__})"] += 1
+        return method
+
+    def method(self, layer: Any, prefix: str) -> Any:
+        if isinstance(layer, RoutedExperts):
+            kind, method = "expert", self._experts(layer, prefix)
+        elif isinstance(layer, LinearBase | ParallelLMHead):
+            kind, method = "output head" if isinstance(layer, ParallelLMHead) else "linear", self._linear(layer, prefix)
+        else:
+            return self._theirs(layer, prefix)
+        self.ours.append((kind, method))
         return method
 
     def announce(self) -> None:
@@ -81,7 +140,7 @@ class Router:
         if self.has_announced:
             return
         for pattern in sorted(self.unmatched):
-            raise ArgumentError(f"{NAME}: skip has {pattern!r}, which matches none of vLLM's names of linear layers")
+            raise ArgumentError(f"{NAME}: skip has {pattern!r}, which matches none of vLLM's names of layers")
         packed = self.dialect.name if self.dialect else f"quantized to {self.options.format}"
         ours = Counter(f"{kind} ({packed if method.is_packed else 'dense'})" for kind, method in self.ours)
         invariant = ", batch-invariant" if any(method.batch_invariant for _, method in self.ours) else ""

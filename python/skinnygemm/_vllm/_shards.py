@@ -13,6 +13,7 @@ from vllm.model_executor.parameter import ModelWeightParameter
 
 from skinnygemm import _core
 from skinnygemm._errors import CheckpointError
+from skinnygemm._vllm._matrices import Matrix
 
 
 def _runs(numbers: torch.Tensor) -> list[tuple[int, int, int]]:
@@ -23,19 +24,19 @@ def _runs(numbers: torch.Tensor) -> list[tuple[int, int, int]]:
     return [(start, values[start], end - start) for start, end in zip(starts, ends, strict=True) if values[start] >= 0]
 
 
-def _zeros(n: int, k: int, like: _core.Format) -> _core.Weight:
+def _zeros(n: int, k: int, like: _core.Format, place: _core.Staged) -> _core.Weight:
     """Padding that can be joined to a weight without widening its scales."""
-    format = f"{like.element}-channel-s{like.scale_dtype}"
-    return _core.quantize(torch.zeros(n, k, dtype=torch.float32, device="cpu"), format)
+    format = _core.Format(f"{like.element}-channel-s{like.scale_dtype}")
+    return _core.quantize_for(torch.zeros(n, k, dtype=torch.float32, device="cpu"), format, place)
 
 
 class Share:
     """The ``shape`` that this rank has of a layer with ``columns`` in all. ``loader`` is the layer's weight loader."""
 
-    def __init__(self, layer: Any, shape: tuple[int, int], columns: int, loader: Callable[..., None]) -> None:
-        self.layer, self.shape, self.columns, self.loader = layer, shape, columns, loader
-        # By the row of the share at which each starts.
-        self.pieces: dict[int, _core.Weight] = {}
+    def __init__(
+        self, layer: Any, shape: tuple[int, int], columns: int, loader: Callable[..., None], place: _core.Staged
+    ) -> None:
+        self.layer, self.shape, self.columns, self.loader, self.place = layer, shape, columns, loader, place
 
     def _places(self, dim: int, size: int, shard: tuple[Any, ...]) -> torch.Tensor:
         """For each row or column of the share, the one of ``size`` that goes there, or -1."""
@@ -48,24 +49,28 @@ class Share:
             raise CheckpointError(f"a weight of {size} rows does not fit it, as the config has it: {error}") from error
         return places - 1
 
-    def add(self, weight: _core.Weight, shard: tuple[Any, ...]) -> None:
-        """``shard`` is what vLLM passed to the loader after the tensor, such as ``("q",)``."""
-        k = weight.shape[1]
+    def cut(self, matrix: Matrix, shard: tuple[Any, ...]) -> dict[int, _core.Weight]:
+        """The pieces of the share that a matrix has, by the row at which each starts.
+
+        ``shard`` is what vLLM passed to the loader after the tensor, such as ``("q",)``.
+        """
+        k = matrix.shape[1]
         if k != self.columns:
             raise CheckpointError(f"its weight has {k} columns, but the config asks for {self.columns}")
         dim = int(self.shape[1] < k)
-        for place, start, length in _runs(self._places(dim, weight.shape[dim], shard)):
-            self.pieces[place] = weight if length == weight.shape[dim] else weight.narrow(dim, start, length)
-        if isinstance(self.layer, ParallelLMHead):
-            real = self.layer.num_org_embeddings_per_partition
-            if real < self.shape[0]:
-                self.pieces[real] = _zeros(self.shape[0] - real, k, weight.format)
+        runs = _runs(self._places(dim, matrix.shape[dim], shard))
+        pieces = {place: matrix.part(dim, start, length) for place, start, length in runs}
+        if isinstance(self.layer, ParallelLMHead) and pieces:
+            real = max(pieces) + pieces[max(pieces)].shape[0]
+            if self.layer.shard_indices.num_org_elements == real < self.shape[0]:
+                pieces[real] = _zeros(self.shape[0] - real, k, pieces[0].format, self.place)
+        return pieces
 
-    def joined(self) -> _core.Weight:
+    def joined(self, pieces: dict[int, _core.Weight]) -> _core.Weight:
         row, parts = 0, []
-        while row in self.pieces:
-            parts.append(self.pieces.pop(row))
+        while row in pieces:
+            parts.append(pieces[row])
             row += parts[-1].shape[0]
         if row != self.shape[0]:
             raise CheckpointError(f"the checkpoint has no weight for its rows from {row} on, of {self.shape[0]}")
-        return parts[0] if len(parts) == 1 else _core.Weight.concat(parts)
+        return parts[0] if len(parts) == 1 else _core.concat_for(parts, self.place)

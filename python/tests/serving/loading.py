@@ -6,20 +6,42 @@ import sys
 from pathlib import Path
 
 import torch
+from mixtures import HIDDEN as WIDTH
+from mixtures import MIXTURES
 from tiny import BLOCK, CASES, HIDDEN, INNER
 from vllm import ModelRegistry
 from vllm.config import set_current_vllm_config
 from vllm.distributed import destroy_model_parallel, init_distributed_environment, initialize_model_parallel
 from vllm.engine.arg_utils import EngineArgs
+from vllm.forward_context import set_forward_context
 from vllm.model_executor.model_loader import get_model
-from vllm.model_executor.models import falcon, mistral, mixtral, transformers
+from vllm.model_executor.models import (
+    deepseek_v2,
+    falcon,
+    gpt_oss,
+    granitemoe,
+    mistral,
+    mixtral,
+    qwen3_moe,
+    transformers,
+)
 from vllm.v1.worker.cpu import shm  # noqa: F401  # As in the CPU worker, this stands in for the calls to a GPU.
 
 # Left to import these itself, vLLM would start a process to inspect each.
-for kind in (falcon.FalconForCausalLM, mistral.MistralForCausalLM, mixtral.MixtralForCausalLM):
+for kind in (
+    deepseek_v2.DeepseekV3ForCausalLM,
+    falcon.FalconForCausalLM,
+    gpt_oss.GptOssForCausalLM,
+    granitemoe.GraniteMoeForCausalLM,
+    mistral.MistralForCausalLM,
+    mixtral.MixtralForCausalLM,
+    qwen3_moe.Qwen3MoeForCausalLM,
+):
     ModelRegistry.register_model(kind.__name__, kind)
 for architecture in ("LlamaForCausalLM", "TransformersForCausalLM"):
     ModelRegistry.register_model(architecture, transformers.TransformersForCausalLM)
+for architecture in ("Qwen2MoeForCausalLM", "TransformersMoEForCausalLM"):
+    ModelRegistry.register_model(architecture, transformers.TransformersMoEForCausalLM)
 # vLLM collects garbage several times for each model, which would take longer than all else.
 gc.freeze()
 
@@ -43,7 +65,9 @@ def load(folder, options=None, rank=0, count=1, make=get_model, **arguments):
             init_distributed_environment(count, rank, f"file://{folder}/meeting-{count}", rank, "gloo")
         destroy_model_parallel()
         initialize_model_parallel(count)
-        return make(vllm_config=config)
+        model = make(vllm_config=config)
+    model.engine_config = config
+    return model
 
 
 def inputs(k, dtype=torch.float32):
@@ -69,6 +93,28 @@ def outputs(folder, name, code, rank=0, count=1):
     }
 
 
+def mixture_block(model):
+    layer = model.get_submodule(BLOCK)
+    return layer.block_sparse_moe if hasattr(layer, "block_sparse_moe") else layer.mlp
+
+
+def mixed(model):
+    """The result of the router, the experts and any shared experts, summed over the ranks."""
+    x, config = inputs(WIDTH, model.engine_config.model_config.dtype), model.engine_config
+    is_batched = type(model).__name__.startswith("Transformers")
+    with set_current_vllm_config(config), set_forward_context(None, config), torch.no_grad():
+        return mixture_block(model)(x[None] if is_batched else x).reshape(x.shape)
+
+
+def mixture_outputs(folder, name, rank=0, count=1, **arguments):
+    model = load(folder / name, MIXTURES[name].options, rank, count, **arguments)
+    return mixed(model), mixture_block(model).experts.routed_experts.local_num_experts
+
+
 if __name__ == "__main__":
     folder, rank, count = Path(sys.argv[1]), int(sys.argv[2]), int(sys.argv[3])
-    torch.save({run: outputs(folder, *run, rank, count) for run in RUNS}, folder / f"{rank}.pt")
+    results = {run: outputs(folder / "dense-models", *run, rank, count) for run in RUNS}
+    for name in MIXTURES:
+        for by_expert in (False, True):
+            results[name, by_expert] = mixture_outputs(folder, name, rank, count, enable_expert_parallel=by_expert)
+    torch.save(results, folder / f"{rank}.pt")

@@ -7,25 +7,12 @@ import writers
 from bounds import assert_within_bound
 from checkpoints import write
 from loading import RUNS, inputs
-from ranks import run_ranks
-from tiny import CASES, FUSED, GPTQ, HIDDEN, SIZES, VOCABULARY, write_case
+from tiny import CASES, FUSED, GPTQ, HIDDEN, SIZES, VOCABULARY
 
 import skinnygemm as sg
 
 # These models are sound, whatever vLLM adds to their configs.
 pytestmark = pytest.mark.filterwarnings("error::skinnygemm.CheckpointWarning")
-
-
-@pytest.fixture(scope="module")
-def models(tmp_path_factory):
-    folder = tmp_path_factory.mktemp("models")
-    torch.manual_seed(0)
-    return folder, {name: write_case(folder / name, case) for name, case in CASES.items()}
-
-
-@pytest.fixture(scope="module")
-def two_ranks(models):
-    return run_ranks(loading.__file__, models[0], 2)
 
 
 def expected(models, name):

@@ -1,20 +1,21 @@
 """What the plugin takes, what it leaves to vLLM, and what it refuses."""
 
-import os
-import subprocess
 import sys
-from contextlib import nullcontext
+from importlib import metadata
+from types import SimpleNamespace
 
 import pytest
 import torch
 import writers
-from checkpoints import edit_settings, edit_tensors, write
-from loading import CODES, call, configure, inputs, load
+from checkpoints import edit_settings, edit_tensors
+from loading import CODES, configure, load
+from mixtures import MIXTURES, twin
 from safetensors.torch import load_file
-from tiny import BLOCK, CASES, GPTQ, HIDDEN, SIZES, dense, write_case
-from vllm.model_executor.layers.fused_moe import RoutedExperts
-from vllm.model_executor.layers.quantization.online.requantization import skip_checkpoint_backend_selection
+from tiny import BLOCK, CASES, HIDDEN, dense, write_case
+from vllm.model_executor.layers.quantization.utils.quant_utils import get_and_maybe_dequant_weights
 from vllm.model_executor.model_loader.utils import initialize_model
+from vllm.model_executor.models import deepseek_v2
+from vllm.utils.torch_utils import set_default_torch_dtype
 
 import skinnygemm as sg
 from skinnygemm._vllm import register
@@ -25,10 +26,6 @@ Q, K, UP = (f"{BLOCK}.{name}" for name in ("self_attn.q_proj", "self_attn.k_proj
 def written(folder, name):
     write_case(folder, CASES[name])
     return folder
-
-
-def methods(model):
-    return {name: type(it.quant_method).__name__ for name, it in model.named_modules() if hasattr(it, "quant_method")}
 
 
 @pytest.mark.parametrize(("name", "own"), [("dense", None), ("awq", "awq"), ("fp8-tensor", "fp8")])
@@ -60,41 +57,50 @@ def test_a_stored_copy_of_a_tied_head_is_not_kept(tmp_path, name):
     assert model.lm_head.weight is model.model.embed_tokens.weight
 
 
-def mixtral(folder, writer, settings):
-    shapes = {f"self_attn.{part}_proj": (128, 128) for part in "qkvo"}
-    shapes |= {f"block_sparse_moe.experts.{i}.w{part}": (128, 128) for i in range(2) for part in (1, 2, 3)}
-    layers = {f"{BLOCK}.{name}": writer(torch.randn(shape))[0] for name, shape in shapes.items()}
-    tensors = {f"{name}.{role}": it for name, stored in layers.items() for role, it in stored.items()}
-    config = {"architectures": ["MixtralForCausalLM"], "model_type": "mixtral", "num_local_experts": 2}
-    sizes = SIZES | {"hidden_size": 128, "intermediate_size": 128, "num_key_value_heads": 2}
-    return write(folder, tensors, settings, **sizes, **config, tie_word_embeddings=True)
-
-
-@pytest.mark.parametrize(("writer", "settings"), [(dense, None), (writers.gptq, GPTQ | {"sym": True})])
-def test_experts_get_the_method_that_they_have_without_it(tmp_path, log, writer, settings):
-    """The models are only built: vLLM's wheel has no kernels for experts on a CPU."""
-    arguments = {"make": initialize_model, "dtype": "bfloat16"}
-    with skip_checkpoint_backend_selection() if settings else nullcontext():
-        model = load(mixtral(tmp_path, writer, settings), **arguments)
-        ours, theirs = methods(model), methods(load(tmp_path, quantization=None, **arguments))
-    (experts,) = [name for name, it in model.named_modules() if isinstance(it, RoutedExperts)]
-    assert ours[experts] == theirs[experts] and ours[f"{BLOCK}.self_attn.qkv_proj"].startswith("Skinnygemm")
-    model.load_weights(load_file(tmp_path / "model.safetensors").items())
-    layer = model.get_submodule(f"{BLOCK}.self_attn.o_proj")
-    layer.quant_method.process_weights_after_loading(layer)
-    assert "vLLM keeps" in log()[0] and "1 RoutedExperts" in log()[0].split("vLLM keeps")[1]
-
-
-def test_experts_that_vllm_cannot_take_are_refused(tmp_path):
-    with pytest.raises(sg.CheckpointError, match=r"which is left to vLLM, but vLLM does not take this.*desc_act"):
-        load(mixtral(tmp_path, writers.gptq, GPTQ | {"desc_act": True}))
-
-
 def test_scales_of_the_cache_reach_vllms_attention(tmp_path):
     edit_tensors(written(tmp_path, "fp8-tensor"), lambda it: it.update({f"{K}.k_scale": torch.tensor(0.25)}))
     model = load(tmp_path, make=initialize_model, hf_overrides=CODES["Mistral"])
     model.load_weights(load_file(tmp_path / "model.safetensors").items())
     assert model.get_submodule(f"{BLOCK}.self_attn.attn").k_scale == 0.25
+
+
+@pytest.mark.parametrize("name", ["compressed-fp8", "compressed-int4"])
+def test_the_checkpoint_chooses_the_type_of_the_cache(tmp_path, name):
+    scheme = {"num_bits": 8, "type": "float", "strategy": "tensor", "symmetric": True, "dynamic": False}
+    edit_settings(written(tmp_path, name), kv_cache_scheme=scheme)
+    model = load(tmp_path, make=initialize_model, dtype="bfloat16", hf_overrides=CODES["Mistral"])
+    assert model.get_submodule(f"{BLOCK}.self_attn.attn").kv_cache_dtype == "fp8"
+
+
+def test_other_settings_are_read_as_from_vllms_own_config(tmp_path):
+    edit_settings(written(tmp_path, "fp8-blocks"), ignored_layers=["lm_head"])
+    ours, theirs = (configure(tmp_path, quantization=it, dtype="bfloat16").quant_config for it in ("skinnygemm", None))
+    for name in ("weight_block_size", "ignored_layers", "is_checkpoint_fp8_serialized", "activation_scheme"):
+        assert getattr(ours, name) == getattr(theirs, name)
+    assert not hasattr(ours, "kv_cache_scheme") and not hasattr(
+        configure(written(tmp_path, "dense")).quant_config, "bits"
+    )
+
+
+@pytest.mark.parametrize(
+    ("name", "is_read"), [("fp8-deepseek", False), ("gptq", False), ("at-load", False), ("dense", True)]
+)
+def test_a_model_reads_only_a_dense_weight_itself(mixtures, monkeypatch, name, is_read):
+    """On Hopper, DeepSeek-V3 has a kernel of its own for one layer, if it finds a weight of bf16 there."""
+
+    def make(vllm_config):
+        hopper = SimpleNamespace(is_cuda=lambda: True, is_device_capability=lambda _: True)
+        monkeypatch.setattr(deepseek_v2, "current_platform", hopper)
+        with set_default_torch_dtype(torch.bfloat16):
+            return deepseek_v2.DeepSeekV2FusedQkvAProjLinear(7168, [1536, 576], vllm_config.quant_config, Q)
+
+    assert load(mixtures / name, MIXTURES[name].options, make=make, dtype="bfloat16")._use_min_latency_gemm == is_read
+
+
+def test_latent_attention_gets_the_values_of_its_packed_projection(mixtures):
+    layer = f"{BLOCK}.self_attn.kv_b_proj"
+    values = get_and_maybe_dequant_weights(load(mixtures / "fp8-deepseek").get_submodule(layer))
+    assert torch.equal(values, twin(mixtures / "fp8-deepseek").get_submodule(layer).weight)
 
 
 @pytest.mark.parametrize("invariant", [False, True])
@@ -111,20 +117,8 @@ def test_a_layer_is_one_operator_with_vllms_setting_of_batch_invariance(tmp_path
     compiled, x = torch.compile(layer, backend=record, fullgraph=True, dynamic=True), torch.randn(300, HIDDEN)
     assert all(torch.equal(compiled(x[:m]), layer(x[:m])) for m in (5, 300))
     ((node,),) = graphs
-    operator, position = ("linear", 6) if name == "dense" else ("linear_by_buffer", 4)
-    assert node.target == getattr(torch.ops.skinnygemm, operator).default and node.args[position] is invariant
+    assert node.target == torch.ops.skinnygemm.layer_linear.default and node.args[5] is invariant
     assert not invariant or all(torch.equal(layer(x)[:m], layer(x[:m])) for m in (1, 7, 40))
-
-
-def test_a_packed_layer_keeps_no_other_copy_and_refuses_new_weights(tmp_path):
-    model = load(written(tmp_path, "dense"), {"format": "int4"})
-    layer = model.get_submodule(f"{BLOCK}.mlp.gate_up_proj")
-    assert [name for name, it in layer.named_parameters() if it.numel()] == ["bias"]
-    assert [(it.dtype, it.numel() < 416 * HIDDEN) for it in layer.buffers()] == [(torch.uint8, True)]
-    before = call(layer, inputs(HIDDEN))
-    with pytest.raises(sg.ArgumentError, match=r"gate_up_proj: its weight is packed.*start a new engine"):
-        model.load_weights([(f"{UP}.weight", torch.ones(208, HIDDEN))])
-    assert torch.equal(call(layer, inputs(HIDDEN)), before)
 
 
 @pytest.mark.parametrize(
@@ -137,8 +131,7 @@ def test_a_packed_layer_keeps_no_other_copy_and_refuses_new_weights(tmp_path):
         ("dense", {"format": "int4", "skip": "o_proj"}, {}, "a list of names"),
         ("dense", {"format": "int4", "skip": ["q_proj"]}, {}, "'q_proj', which matches none"),
         ("gptq", {"format": "int8"}, {}, "the checkpoint is gptq already"),
-        ("gptq", {}, {"cpu_offload_gb": 1}, "cannot be offloaded"),
-        ("gptq", {}, {"load_format": "dummy"}, "--load-format dummy"),
+        ("gptq", {}, {"load_format": "sharded_state"}, "--load-format sharded_state"),
     ],
 )
 def test_an_option_that_cannot_be_honoured_is_refused(tmp_path, name, options, arguments, cause):
@@ -182,7 +175,7 @@ def test_a_faulty_checkpoint_is_refused(tmp_path, name, change, cause):
 def test_parts_of_different_widths_are_refused(tmp_path):
     edit_tensors(written(tmp_path, "gptq"), replaced(K, lambda it: writers.gptq(it, bits=8), 48, 96))
     edit_settings(tmp_path, dynamic={"+:.*k_proj": {"bits": 8}})
-    with pytest.raises(sg.ArgumentError, match=r"qkv_proj: concat: .*the same element"):
+    with pytest.raises(sg.ArgumentError, match=r"qkv_proj: the parts are .*int8.*of one K and element"):
         load(tmp_path)
 
 
@@ -195,23 +188,35 @@ def test_another_method_or_layout_is_refused(tmp_path):
         load(tmp_path)
 
 
-START = """
-from vllm.model_executor.layers.quantization import QUANTIZATION_METHODS
-from vllm.plugins import load_general_plugins
-load_general_plugins()
-print("offered:", "skinnygemm" in QUANTIZATION_METHODS)
-"""
+def pretend_version(monkeypatch, version):
+    real = metadata.version
+    monkeypatch.setattr(metadata, "version", lambda name: version if name == "vllm" else real(name))
 
 
-def test_another_version_of_vllm_starts_and_is_told_why_it_lacks_the_plugin(tmp_path):
-    (tmp_path / "vllm-0.99.0.dist-info").mkdir()
-    (tmp_path / "vllm-0.99.0.dist-info" / "METADATA").write_text("Name: vllm\nVersion: 0.99.0\n")
-    environment = os.environ | {"PYTHONPATH": os.pathsep.join([str(tmp_path), *sys.path])}
-    output = subprocess.check_output(
-        [sys.executable, "-c", START], env=environment, text=True, stderr=subprocess.STDOUT
-    )
-    assert "--quantization skinnygemm is not available, as it needs vLLM 0.35, and this is 0.99.0" in output
-    assert "offered: False" in output and "Traceback" not in output
+def test_a_later_vllm_is_tried_with_one_warning(tmp_path, monkeypatch, log):
+    pretend_version(monkeypatch, "0.99.0rc1")
+    register()
+    configure(written(tmp_path, "gptq"), quantization=None, hf_overrides={"quantization_config": None})
+    assert not log()
+    load(tmp_path)
+    warning, line = log()
+    assert "is tried, though it is tested with vLLM 0.35 and 0.36, and this is 0.99.0rc1" in warning
+    assert line.startswith("skinnygemm runs 4 linear (gptq)")
+
+
+def test_a_later_vllm_that_lacks_an_interface_is_named(tmp_path, monkeypatch):
+    pretend_version(monkeypatch, "1.2.0")
+    monkeypatch.delitem(sys.modules, "skinnygemm._vllm._routing", raising=False)
+    monkeypatch.delattr("vllm.model_executor.layers.fused_moe.router.gate_linear.GateLinear")
+    with pytest.raises(sg.Error, match=r"something that this vLLM lacks .*'GateLinear'.*and this is 1\.2\.0"):
+        load(written(tmp_path, "gptq"), hf_overrides=CODES["Mistral"])
+
+
+def test_an_older_vllm_starts_and_is_told_why_it_lacks_the_plugin(monkeypatch, log):
+    pretend_version(monkeypatch, "0.34.1")
+    register()
+    (line,) = log()
+    assert "is not available, as it is tested with vLLM 0.35 and 0.36, and this is 0.34.1, which is older" in line
 
 
 def test_a_vllm_that_lacks_an_interface_starts_too(monkeypatch, log):

@@ -42,7 +42,7 @@ fn read_expert(layers: &[Layer], [rows, columns]: &Window, as_f32: bool, place: 
     if let ([only], false) = (&touched[..], as_f32) {
         return read(only, place);
     }
-    let parts = touched.iter().map(|it| read(it, Device::Cpu.into())).collect::<Result<Vec<_>>>()?;
+    let parts = touched.iter().map(|it| read(it, place.staged())).collect::<Result<Vec<_>>>()?;
     let parts = if as_f32 { parts.iter().map(in_f32).collect() } else { Ok(parts) };
     parts.and_then(|parts| source::concat_expert(&parts, place)).map_err(|cause| layers[0].main().blame(cause))
 }

@@ -144,7 +144,12 @@ impl<'a> Reader<'a> {
                 let start = raw.as_ptr().addr() - self.model.bytes().as_ptr().addr();
                 start..start + raw.len()
             }
-            None => 0..tensor.decoded.insert(listed(bytes, dtype.size()).map_err(fault)?.into()).len(),
+            None => {
+                let decoded = listed(bytes, dtype.size()).map_err(fault)?;
+                let range = 0..decoded.len();
+                tensor.decoded = Some(Arc::new(decoded));
+                range
+            }
         };
         let has = tensor.range.len();
         require!(

@@ -26,7 +26,7 @@ impl Placement {
     }
 
     /// On the host, and packed as for this place.
-    pub(super) fn staged(self) -> Self {
+    pub fn staged(self) -> Self {
         Self::staged_for(self.reader)
     }
 

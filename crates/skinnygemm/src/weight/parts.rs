@@ -5,8 +5,10 @@ use std::ops::Range;
 use super::blocks::{Unpacker, assemble};
 use super::codes::Outline;
 use super::regroup::transfer;
-use super::{Placement, Weight, dense};
+use super::{Packing, Placement, Scaling, Weight, dense};
+use crate::driver::Access;
 use crate::error::{Result, ensure, error};
+use crate::tensor::Buffer;
 
 /// Packs rows of `parts`, one below the other, from `first_row` and `first_column` on.
 fn repack(parts: &[Unpacker], [first_row, first_column]: [usize; 2], to: &Outline, place: Placement) -> Result<Weight> {
@@ -88,12 +90,34 @@ impl Weight {
         first.map_matrices(first.device().into(), join)
     }
 
+    /// Joins weights by copying their bytes, if they are packed alike and as for `place`.
+    fn join_strips(weights: &[&Self], place: Placement) -> Result<Option<Self>> {
+        let (packings, style) = (Vec::from_iter(weights.iter().map(|it| it.packing())), place.style()?);
+        // A per-tensor scale or an order of columns can be kept only if all have the same.
+        let is_plain = |it: &Packing| {
+            it.has_style(style) && it.n > 0 && !it.format.act_order && it.format.scaling != Some(Scaling::Tensor)
+        };
+        let Some(places) = Packing::stacked(&packings).filter(|_| packings.iter().all(is_plain)) else {
+            return Ok(None);
+        };
+        let Some(whole) = places[1..].iter().try_fold(places[0], |all, next| all.followed_by(next)) else {
+            return Ok(None);
+        };
+        let buffer = Buffer::build(whole.buffer_bytes(), place.home, Access::Constant, |bytes| {
+            weights.iter().zip(&places).try_for_each(|(weight, to)| weight.copy_planes(to, bytes))
+        })?;
+        Ok(Some(Self::owning(Packing { style, ..whole }, buffer)))
+    }
+
     /// There is at least one, and all have the same K and element. Only with `may_share` do equal per-tensor scales stay one scale.
     pub(crate) fn join_rows(weights: &[&Self], may_share: bool, place: Placement) -> Result<Self> {
         let first = weights[0];
         if first.format().scaling.is_none() {
             let n = weights.iter().map(|weight| weight.shape()[0]).sum();
             return dense::join(weights, 0..n, 0..first.shape()[1], place);
+        }
+        if let Some(joined) = Self::join_strips(weights, place)? {
+            return Ok(joined);
         }
         let parts = weights.iter().map(|weight| Unpacker::new(weight)).collect::<Result<Vec<_>>>()?;
         let tops = parts.iter().filter(|part| part.outline.n > 0).map(|part| part.rows(0..1));
