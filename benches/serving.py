@@ -4,11 +4,13 @@ Each engine is a process. They load one by one, compile side by side, and are ti
 """
 
 import argparse
+import contextlib
 import json
 import multiprocessing
 import os
 import statistics
 import tempfile
+import threading
 import time
 from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
@@ -25,7 +27,13 @@ BATCHES, PREFILL, REPEATS = (1, 16), 2048, 5
 SHORT, LONG = 16, 144
 
 
-def start_engine(arguments: dict[str, Any], turn: Any) -> tuple[Any, float]:
+def meet(barrier: Any) -> None:
+    """Wait for the other engines, unless one has failed."""
+    with contextlib.suppress(threading.BrokenBarrierError):
+        barrier.wait()
+
+
+def start_engine(arguments: dict[str, Any], turn: Any, barrier: Any) -> tuple[Any, float]:
     """The engine, and the seconds that its weights took to load."""
     from vllm import LLM
     from vllm.model_executor.model_loader.base_loader import BaseModelLoader
@@ -33,10 +41,12 @@ def start_engine(arguments: dict[str, Any], turn: Any) -> tuple[Any, float]:
     load, seconds = BaseModelLoader.load_model, []
 
     def timed(*given: Any, **named: Any) -> Any:
+        meet(barrier)
         with turn:
             start = time.perf_counter()
             model = load(*given, **named)
             seconds.append(time.perf_counter() - start)
+        meet(barrier)
         return model
 
     BaseModelLoader.load_model = timed
@@ -45,7 +55,7 @@ def start_engine(arguments: dict[str, Any], turn: Any) -> tuple[Any, float]:
     return LLM(**usual | arguments), seconds[0]
 
 
-def measure(arguments: dict[str, Any], turn: Any, ready: Any, results: Any) -> None:
+def measure(arguments: dict[str, Any], turn: Any, barrier: Any, results: Any) -> None:
     # The timer of the loader must be in the worker's process.
     os.environ["VLLM_ENABLE_V1_MULTIPROCESSING"] = "0"
     from vllm import SamplingParams
@@ -63,11 +73,13 @@ def measure(arguments: dict[str, Any], turn: Any, ready: Any, results: Any) -> N
     cases: dict[str, Any] = {f"step at batch {batch}, ms": lambda batch=batch: step(batch) for batch in BATCHES}
     cases[f"prefill of {PREFILL}, ms"] = lambda: seconds(1, PREFILL, 1)
     try:
-        engine, loading = start_engine(arguments, turn)
+        engine, loading = start_engine(arguments, turn, barrier)
         for case in cases.values():
             case()
-    finally:
-        ready.wait()
+    except BaseException:
+        barrier.abort()
+        raise
+    meet(barrier)
     with turn:
         times = {name: statistics.median(case() for _ in range(REPEATS)) * 1e3 for name, case in cases.items()}
     results.update(times | {"loading, s": loading})
@@ -84,10 +96,12 @@ def main() -> None:
             for job in [pool.submit(write_model, Path(folder, it), it, options.layers) for it in options.models]:
                 job.result()
         results = {(model, name): manager.dict() for model in options.models for name in CONTENDERS}
-        turn, ready, engines = manager.Lock(), manager.Barrier(len(results)), []
+        turn, barrier, engines = manager.Lock(), manager.Barrier(len(results)), []
         for (model, name), result in results.items():
-            arguments = options.engine | CONTENDERS[name] | {"model": str(Path(folder, model))}
-            engines.append(context.Process(target=measure, args=(arguments, turn, ready, result)))
+            arguments = options.engine | {"model": str(Path(folder, model))}
+            for key, value in CONTENDERS[name].items():
+                arguments[key] = arguments.get(key, {}) | value if isinstance(value, dict) else value
+            engines.append(context.Process(target=measure, args=(arguments, turn, barrier, result)))
             engines[-1].start()
         for engine in engines:
             engine.join()

@@ -96,10 +96,14 @@ class CatchingMethod(Method):
         # An offloader chooses by the size, before any tensor has come.
         return torch.empty(*shape[:-1], math.ceil(shape[-1] * self.loading.format.bits / 8), dtype=torch.uint8)
 
+    def catcher(self) -> Any:
+        """A parameter for scales or the like. An offloader wants to pin it, which takes an element."""
+        return torch.nn.Parameter(torch.zeros(int(self.loading.is_offloaded), dtype=self.dtype), requires_grad=False)
+
     def register(self, layer: Any, name: str, parameter: Any, loader: Callable[..., Any]) -> None:
         """``loader`` takes the layer first. vLLM keeps copies of parameters, and unbinds only a method of the layer."""
         parameter.weight_loader, parameter.skinnygemm_name = MethodType(loader, layer), name
-        if not is_float(parameter) or not parameter.numel():
+        if not is_float(parameter) or parameter.dim() == 1:
             # Its dummy loader could not draw values for a stand-in. A reload must never count the layer as complete.
             parameter.dummy_weight_value, parameter.weight_loader_numel = 0, 2**62
         layer.register_parameter(name, parameter)

@@ -11,7 +11,7 @@ from typing import Any
 import torch
 from torch._inductor.pattern_matcher import fwd_only
 from torch._subclasses.fake_tensor import unset_fake_temporarily
-from torch.fx import Graph, Node
+from torch.fx import Graph, Node, map_arg
 from torch.fx.experimental.symbolic_shapes import statically_known_true, sym_eq
 from torch.nn import functional
 from vllm.compilation.passes.inductor_pass import InductorPass
@@ -40,6 +40,8 @@ def _arguments(node: Node) -> dict[str, Any]:
 
 def _change(node: Node, **changes: Any) -> None:
     node.args, node.kwargs = tuple((_arguments(node) | changes).values()), {}
+    # The compiler lays out each argument like the one that it has recorded here.
+    node.meta["eager_input_vals"] = map_arg((node.args, {}), lambda it: it.meta["val"])
 
 
 def _are_alike(a: Node, b: Node) -> bool:

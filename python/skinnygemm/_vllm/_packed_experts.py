@@ -92,8 +92,9 @@ class SkinnygemmPackedExpertsMethod(CatchingMethod, ExpertsMethod):
         roles = ["weight", "bias", *(self.loading.dialect.tensors() if self.loading.dialect else ())]
         for stack, shape in zip(_STACKS, self.shapes, strict=True):
             for role in roles:
-                data = self.stand_in(num_experts, *shape) if role == "weight" else torch.empty(0, dtype=params_dtype)
-                parameter: Any = torch.nn.Parameter(data, requires_grad=False)
+                parameter = self.catcher()
+                if role == "weight":
+                    parameter.data = self.stand_in(num_experts, *shape)
                 # By this, vLLM knows that a stack of scales is transposed along with its codes.
                 parameter.quant_method = "block" if role == "weight_scale_inv" else None
                 self.register(layer, f"{stack}_{role}", parameter, _load)

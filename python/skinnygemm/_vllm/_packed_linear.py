@@ -73,7 +73,7 @@ class SkinnygemmPackedMethod(CatchingMethod, LinearMethodBase):
         weight = ModelWeightParameter(data=data, input_dim=1, output_dim=0, weight_loader=None)
         self.register(layer, "weight", weight, _load)
         for role, along_n in self.loading.dialect.tensors().items() if self.loading.dialect else ():
-            catcher: Any = torch.nn.Parameter(torch.empty(0), requires_grad=False)
+            catcher = self.catcher()
             # Models that reorder or split a layer's rows go by this.
             catcher.output_dim = along_n
             self.register(layer, role, catcher, _load)

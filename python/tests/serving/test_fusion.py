@@ -1,11 +1,14 @@
 """The compilation pass, on the graphs that the compiler makes of vLLM's layers."""
 
+import re
+
 import pytest
 import torch
 import vllm.ir
 from loading import CODES, inputs, load
 from tiny import BLOCK, CASES, HIDDEN, write_case
 from torch._inductor.pattern_matcher import fwd_only
+from torch._inductor.utils import run_and_get_code
 from torch.nn import functional
 from vllm.compilation.passes.inductor_pass import CallableInductorPass
 from vllm.platforms import current_platform
@@ -71,7 +74,23 @@ def test_half_a_decoder_layer_is_three_calls(model, name, curve):
     assert layers == [["residual"], ["rms_norm", name], ["residual"]] and others == {"rms_norm"}
 
 
-def test_so_is_one_in_the_code_of_transformers(model):
+def test_the_compiler_takes_the_changed_graph(model):
+    o, gate_up, down = parts(model)
+
+    def half(x, residual, gain):
+        x, residual = vllm.ir.ops.fused_add_rms_norm(o(x), residual, gain, 1e-5)
+        return residual + down(gated(gate_up(x)))
+
+    arguments = inputs(HIDDEN), RESIDUAL, GAIN
+    options = {"post_grad_custom_post_pass": FusionPass(), "fx_graph_cache": False}
+    with vllm.ir.enable_torch_wrap(True), torch.no_grad():
+        y, (code,) = run_and_get_code(torch.compile(half, fullgraph=True, dynamic=True, options=options), *arguments)
+        expected = half(*arguments)
+    assert (y - expected).abs().max() <= 1e-4 * expected.abs().max()
+    assert re.findall(r"= torch\.ops\.(\w+\.\w+)\.default\(", code) == ["skinnygemm.layer_linear"] * 3
+
+
+def test_it_is_three_calls_in_the_code_of_transformers(model):
     o, gate_up, down = (lambda x, it=it: it(x.reshape(5, -1)).view(1, 5, -1) for it in parts(model))
 
     def half(x, residual, gain):
