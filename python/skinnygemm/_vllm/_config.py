@@ -1,9 +1,12 @@
 """The quantization config that vLLM is given. Every vLLM process imports it, so the methods are imported on demand."""
 
 import copy
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import TYPE_CHECKING, Any
 
 import torch
+from vllm.config import get_current_vllm_config_or_none
 from vllm.model_executor.layers.quantization import QUANTIZATION_METHODS, get_quantization_config
 from vllm.model_executor.layers.quantization.base_config import QuantizationConfig
 from vllm.platforms import current_platform
@@ -14,6 +17,14 @@ from skinnygemm._vllm._dialects import SIDE_FILES, Dialect
 
 if TYPE_CHECKING:
     from skinnygemm._vllm._routing import Router
+
+
+@contextmanager
+def _needing_vllm() -> Iterator[None]:
+    try:
+        yield
+    except (ImportError, AttributeError) as error:
+        raise Error(f"{NAME} needs something that this vLLM lacks ({error}); {versions()}") from error
 
 
 def _own_class(dialect: Dialect, hf_config: Any) -> Any:
@@ -39,9 +50,18 @@ class SkinnygemmConfig(QuantizationConfig):
         self.refusal: str | None = None
         self.router: Router | None = None
 
-    @classmethod
-    def get_name(cls) -> str:
+    def get_name(self) -> str:
+        # On the code of transformers, vLLM sets up its compiler before it builds any layer, and asks only this first.
+        self._add_fusion_pass()
         return NAME
+
+    def _add_fusion_pass(self) -> None:
+        config = get_current_vllm_config_or_none()
+        if config is not None and config.quant_config is self:
+            with _needing_vllm():
+                from skinnygemm._vllm._fusion import add_fusion_pass
+
+                add_fusion_pass(config.compilation_config)
 
     @classmethod
     def get_supported_act_dtypes(cls) -> list[torch.dtype]:
@@ -110,12 +130,11 @@ class SkinnygemmConfig(QuantizationConfig):
         return WeightsMapper()
 
     def get_quant_method(self, layer: torch.nn.Module, prefix: str) -> Any:
+        self._add_fusion_pass()
         if self.own is not None:
             self.own.packed_modules_mapping = self.packed_modules_mapping
-        try:
+        with _needing_vllm():
             from skinnygemm._vllm._routing import Router
 
             self.router = self.router or Router(self.dialect, self.own, self.refusal)
             return self.router.method(layer, prefix)
-        except (ImportError, AttributeError) as error:
-            raise Error(f"{NAME} needs something that this vLLM lacks ({error}); {versions()}") from error

@@ -21,7 +21,6 @@ from skinnygemm._vllm import NAME, logger
 from skinnygemm._vllm._catching import Loading
 from skinnygemm._vllm._dialects import Dialect
 from skinnygemm._vllm._experts import SkinnygemmDenseExpertsMethod, check_settings
-from skinnygemm._vllm._fusion import add_fusion_pass
 from skinnygemm._vllm._methods import SkinnygemmDenseMethod, SkinnygemmTableMethod
 from skinnygemm._vllm._options import read_options
 from skinnygemm._vllm._packed_experts import SkinnygemmPackedExpertsMethod
@@ -66,7 +65,6 @@ class Router:
             Packers(parallel.local_world_size * parallel.data_parallel_size_local or 1),
             self.announce,
         )
-        add_fusion_pass(config.compilation_config)
         # A stage of a pipeline has only some of the layers.
         self.unmatched = set(self.options.skip if parallel.pipeline_parallel_size == 1 else ())
         self.has_announced = False

@@ -11,6 +11,7 @@ from torch._inductor.pattern_matcher import fwd_only
 from torch._inductor.utils import run_and_get_code
 from torch.nn import functional
 from vllm.compilation.passes.inductor_pass import CallableInductorPass
+from vllm.model_executor.models.transformers.base import Base
 from vllm.platforms import current_platform
 
 from skinnygemm._vllm._fusion import FusionPass, _arguments
@@ -140,3 +141,16 @@ def test_vllm_is_given_the_pass_after_any_of_the_users(tmp_path):
     ours = config.compilation_config.inductor_compile_config[key]
     ours(graph := torch.fx.Graph())
     assert isinstance(ours, FusionPass) and graphs == [graph] and ours.uuid() != FusionPass().uuid()
+
+
+def test_the_pass_is_there_before_the_code_of_transformers_gets_its_compiler(tmp_path, monkeypatch):
+    write_case(tmp_path, CASES["gptq"])
+    create, passes = Base._create_model, []
+
+    def watched(self):
+        passes.append(self.vllm_config.compilation_config.inductor_compile_config.get(current_platform.pass_key))
+        return create(self)
+
+    monkeypatch.setattr(Base, "_create_model", watched)
+    load(tmp_path)
+    assert [type(it) for it in passes] == [FusionPass]

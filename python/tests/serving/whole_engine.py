@@ -22,6 +22,7 @@ sys.path.append(str(Path(__file__).parents[1]))
 import torch
 import writers
 from mixtures import GPTQ, MIXTURES, Mixture, twin, write_adapter, write_mixture
+from torch.overrides import TorchFunctionMode
 
 MODELS = MIXTURES | {
     "llama": Mixture("llama", partial(writers.gptq, size=64), GPTQ),
@@ -40,7 +41,7 @@ MODES = {
 }
 USUAL = [f"{it}:{mode}" for it in ("llama", "gptq", "deepseek-wide", "mxfp4-gpt-oss") for mode in ("eager", "graphs")]
 USUAL += ["mistral:graphs", "awq-shared:graphs", "gptq:lora", "gptq:sleep", "gptq:offload", "gptq:prefetch"]
-USUAL += ["at-load:dummy"]
+USUAL += ["dense:graphs", "at-load:dummy"]
 PROMPTS = [[(7919 * i + 31 * j * j + 5) % 512 for j in range(n)] for i, n in enumerate([9, 5, 17, 3, 70])]
 
 
@@ -57,14 +58,35 @@ def generate(engine, **more):
     return runs
 
 
+class NearTies(TorchFunctionMode):
+    """Finds the tokens for which a router all but ties. Rounding then decides which expert they get."""
+
+    def __init__(self, count):
+        super().__init__()
+        self.found = torch.zeros(count, dtype=torch.bool)
+
+    def __torch_function__(self, function, types, arguments=(), named=None):
+        result = function(*arguments, **named or {})
+        if function in (torch.topk, torch.Tensor.topk) and arguments[0].shape[:-1] == self.found.shape:
+            scores, k = arguments[0], result.values.shape[-1]
+            last, following = scores.sort(descending=True).values[:, k - 1 : k + 1].T
+            self.found |= last - following < 0.03 * scores.nan_to_num(neginf=0).std()
+        return result
+
+
 def errors(runs, folder):
-    """The mean errors of the engine and of transformers in bf16."""
+    """The mean errors of the engine and of transformers in bf16, over the tokens whose experts are certain."""
     exact, rounded, found = twin(folder), twin(folder).bfloat16(), []
     for prompt, tokens, steps in runs:
+        ids = torch.tensor([prompt + tokens[:-1]])
         with torch.no_grad():
-            rows = [it(torch.tensor([prompt + tokens[:-1]])).logits[0, len(prompt) - 1 :] for it in (exact, rounded)]
-        for truth, other, best in zip(*(it.float().log_softmax(-1) for it in rows), steps, strict=True):
-            found += [(value - truth[token], other[token] - truth[token]) for token, value in best.items()]
+            other = rounded(ids).logits[0].float().log_softmax(-1)
+            with NearTies(ids.numel()) as ties:
+                truth = exact(ids).logits[0].log_softmax(-1)
+        for row, best in enumerate(steps, len(prompt) - 1):
+            for token, value in () if ties.found[row] else best.items():
+                found.append((value - truth[row, token], other[row, token] - truth[row, token]))
+    assert len(found) >= sum(len(best) for *_, steps in runs for best in steps) / 3
     return torch.tensor(found).abs().mean(0).tolist()
 
 

@@ -140,6 +140,7 @@ pub fn specialized(n: usize) -> Vec<Case> {
     // Among millions of random short FP8 sums, a few lie outside their bound, alike in each configuration.
     let exact = |m, dtype, format| Case { fill: Fill::Integers, ..case(m, dtype, format) };
     let gated = |case| Case { n, activation: Some(Activation::SwiGlu), ..case };
+    let with_residual = |case: Case, how| Case { residual: residual(&case, case.out_dtype, how), ..case };
     let (each, all) = (Some(Multiplier::Rows(F32)), Some(Multiplier::Number));
     vec![
         case(250, BF16, "int4").with_bias(F32, &[n - 8]),
@@ -162,5 +163,7 @@ pub fn specialized(n: usize) -> Vec<Case> {
         Case { k: 576, ..case(80, F16, "int4-g48-si8-oi8-super192") },
         Case { batch_invariant: true, ..case(50, BF16, "int4") },
         gated(Case { batch_invariant: true, ..case(35, BF16, "bf16") }),
+        with_residual(case(270, BF16, "int4").with_bias(BF16, &[n - 8]), Arrangement::padded(8)),
+        with_residual(gated(Case { out_dtype: F16, out_scale: all, ..case(110, F16, "int8") }), Arrangement::default()),
     ]
 }

@@ -50,11 +50,13 @@ pub fn chosen(target: Target, (dtype, format, borrowed): (DType, &str, bool)) ->
             (16, out, None),
             (32, out, None),
             (200, out, None),
+            (1024, F16, None),
             (2048, F16, None),
             (4, out, Some("generic")),
         ] {
             let mut signature = Signature::new([m, n, k], [dtype, out_dtype], format.parse().unwrap());
-            signature.traits.borrowed = borrowed;
+            // A prefill adds its residual in the kernel.
+            (signature.traits.borrowed, signature.traits.fused) = (borrowed, m == 1024);
             let plan = Planner { kernel, ..Planner::new(target) }.explain(&signature).unwrap();
             sources.extend(code::sources(&plan).iter().cloned());
         }

@@ -97,6 +97,11 @@ SG_DEVICE u32 to_pair(Type type, float low, float high) {
   return type == Type::f16 ? to_halves<Type::f16>(low, high) : to_halves<Type::bf16>(low, high);
 }
 
+// One of two such values.
+SG_DEVICE float from_pair(Type type, u32 pair, u32 i) {
+  return type == Type::f16 ? to_float<Type::f16>(pair >> 16 * i) : to_float<Type::bf16>(pair >> 16 * i);
+}
+
 SG_DEVICE float weight_scale_of(const LinearArgs& args, u32 expert, u32 row) {
   return args.weight_scale.at(args.weight_scale.values.data + expert * args.weight_scale.values.row_stride, row);
 }
@@ -201,14 +206,20 @@ class Epilogue {
   template <u32 kTokens>
   SG_DEVICE void conclude(const u32 (&tokens)[kTokens], Run<C, kCount> (&runs)[kTokens]) const {
     const auto at = [&](u32 j) -> float& { return runs[j / kCount][0][j % kCount]; };
+    conclude_with(runs, [&] { add_matrix<kApart, kCount>(args.residual, args.residual_axes, tokens, first, count, at); });
+  }
+
+  // As `conclude`, for a caller who has the residual at hand, and adds it to the first part of each run.
+  template <u32 kTokens, class AddResidual>
+  SG_DEVICE void conclude_with(Run<C, kCount> (&runs)[kTokens], AddResidual add_residual) const {
+    const auto at = [&](u32 j) -> float& { return runs[j / kCount][0][j % kCount]; };
     if constexpr (C::kFused) {
       activate<kTokens * kCount>(args, at);
       SG_UNROLL
       for (u32 j = 0; j < kTokens * kCount; j++)
         if constexpr (C::kGated) at(j) = gated(args.swiglu, at(j), runs[j / kCount][1][j % kCount]);
       // Of calls on experts, only their sum has a residual.
-      if constexpr (C::kForm == Form::plain || C::kForm == Form::summed)
-        add_matrix<kApart, kCount>(args.residual, args.residual_axes, tokens, first, count, at);
+      if constexpr (C::kForm == Form::plain || C::kForm == Form::summed) add_residual();
     }
     SG_UNROLL
     for (u32 j = 0; j < kTokens * kCount; j++)

@@ -50,6 +50,19 @@ void tma_load(u32 to, const TensorMap& opaque, u32 column, u32 row, u32 mbarrier
   host::count_at(shared<host::Barrier>(mbarrier), -int(map.box_rows * map.box_bytes));
 }
 
+__attribute__((noinline)) inline Vector ldmatrix_trans(u32 shared_row) {
+  host::Warp& warp = host::warp();
+  warp.rows[host::lane()] = host::in_shared(shared_row, sizeof(Vector));
+  host::meet(warp.barrier, kLanes, [&] {
+    for (u32 lane = 0; lane < kLanes; lane++)
+      for (u32 j = 0; j < 8; j++) {
+        u8* to = reinterpret_cast<u8*>(&warp.a[lane]) + 2 * j;
+        memcpy(to, warp.rows[j / 2 * 8 + lane % 4 * 2 + j % 2] + lane / 4 * 2, 2);
+      }
+  });
+  return warp.a[host::lane()];
+}
+
 __attribute__((noinline)) inline void stmatrix_trans(u32 shared_row, const Vector& v) {
   host::Warp& warp = host::warp();
   warp.rows[host::lane()] = host::in_shared(shared_row, sizeof(Vector));

@@ -62,6 +62,16 @@ SG_DEVICE void tma_load(u32 to, const TensorMap& map, u32 column, u32 row, u32 m
                : "memory");
 }
 
+// Undoes `stmatrix_trans`.
+SG_DEVICE Vector ldmatrix_trans(u32 shared_row) {
+  Vector v;
+  asm volatile("ldmatrix.sync.aligned.m8n8.x4.trans.shared.b16 {%0, %1, %2, %3}, [%4];"
+               : "=r"(v.word[0]), "=r"(v.word[1]), "=r"(v.word[2]), "=r"(v.word[3])
+               : "r"(shared_row)
+               : "memory");
+  return v;
+}
+
 // Undoes `ldmatrix`, but for a transposition: the row that lane 8i + r names gets column r of matrix i.
 SG_DEVICE void stmatrix_trans(u32 shared_row, const Vector& v) {
   asm volatile("stmatrix.sync.aligned.m8n8.x4.trans.shared.b16 [%0], {%1, %2, %3, %4};"

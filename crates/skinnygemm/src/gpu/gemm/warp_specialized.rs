@@ -122,9 +122,9 @@ fn tma_operands(tile: &Tile) -> Option<TmaOperands> {
         WeightClass::Quantized { .. } => None,
     };
     let (is_sorted, outputs) = (problem.routed.is_some(), problem.outputs());
-    // Sorted rows have no residual, and a gate needs both of its strips in one warp.
-    let stays_in_registers =
-        !problem.fused || (is_sorted && !problem.interleaved && it.strips.is_multiple_of(problem.parts() as u32));
+    // A gate needs both of its strips in one warp. A residual, which sorted rows lack, must be like the result.
+    let has_whole_gates = !problem.interleaved && it.strips.is_multiple_of(problem.parts() as u32);
+    let stays_in_registers = !problem.fused || (has_whole_gates && (is_sorted || problem.has_usual_operands));
     let is_plain = tile.split * tile.teams == 1
         && stays_in_registers
         && problem.bias.is_none_or(|bias| bias.row_stride == Some(0));
