@@ -11,13 +11,14 @@ import numpy.typing as npt
 from safetensors.numpy import save_file
 
 GROUP = 128
-COMMON = {"hidden_act": "silu", "max_position_embeddings": 8192, "rms_norm_eps": 1e-5, "head_dim": 128}
+COMMON: dict[str, Any] = {"hidden_act": "silu", "max_position_embeddings": 8192, "rms_norm_eps": 1e-5, "head_dim": 128}
 COMMON |= {"num_attention_heads": 32, "tie_word_embeddings": False, "dtype": "bfloat16", "rope_theta": 5e5}
-LLAMA = {"hidden_size": 4096, "intermediate_size": 14336, "num_key_value_heads": 8, "num_hidden_layers": 32}
+LLAMA: dict[str, Any] = {"hidden_size": 4096, "intermediate_size": 14336, "num_key_value_heads": 8}
+LLAMA |= {"num_hidden_layers": 32, "model_type": "llama", "vocab_size": 128256}
 MODELS: dict[str, dict[str, Any]] = {
     # vLLM runs Llama on the code of transformers, and Mistral, whose layers are the same, on its own.
-    "llama": LLAMA | {"architectures": ["LlamaForCausalLM"], "model_type": "llama", "vocab_size": 128256},
-    "mistral": LLAMA | {"architectures": ["MistralForCausalLM"], "model_type": "llama", "vocab_size": 128256},
+    "llama": LLAMA | {"architectures": ["LlamaForCausalLM"]},
+    "mistral": LLAMA | {"architectures": ["MistralForCausalLM"]},
     "qwen3-30b": {"architectures": ["Qwen3MoeForCausalLM"], "model_type": "qwen3_moe", "vocab_size": 151936}
     | {"hidden_size": 2048, "intermediate_size": 6144, "num_key_value_heads": 4, "num_hidden_layers": 48}
     | {"num_experts": 128, "num_experts_per_tok": 8, "moe_intermediate_size": 768, "norm_topk_prob": True},
@@ -61,7 +62,7 @@ def decoder_layer(config: dict[str, Any]) -> Tensors:
 
 
 def write_model(folder: Path, name: str, layers: int | None) -> None:
-    config = COMMON | MODELS[name] | ({} if layers is None else {"num_hidden_layers": layers})
+    config: dict[str, Any] = COMMON | MODELS[name] | ({} if layers is None else {"num_hidden_layers": layers})
     hidden, vocabulary = config["hidden_size"], config["vocab_size"]
     folder.mkdir(parents=True)
     tensors = {"model.embed_tokens.weight": floats(vocabulary, hidden, spread=1)}

@@ -50,7 +50,7 @@ def start_engine(arguments: dict[str, Any], turn: Any, barrier: Any) -> tuple[An
         return model
 
     BaseModelLoader.load_model = timed
-    usual = {"skip_tokenizer_init": True, "max_model_len": PREFILL + 8, "max_num_seqs": max(BATCHES)}
+    usual: dict[str, Any] = {"skip_tokenizer_init": True, "max_model_len": PREFILL + 8, "max_num_seqs": max(BATCHES)}
     usual |= {"kv_cache_memory_bytes": 2**30, "gpu_memory_utilization": 0.05, "enable_prefix_caching": False}
     return LLM(**usual | arguments), seconds[0]
 

@@ -170,7 +170,7 @@ class CatchingMethod(Method):
     def _memory_of(self, parameter: Any) -> torch.Tensor:
         """What a parameter had when it was filled. A reload in place leaves it a view of a part of that."""
         shape, dtype, *_ = self.filled[parameter.skinnygemm_name]
-        return torch.empty(0, dtype=dtype, device=parameter.device).set_(parameter.untyped_storage(), 0, shape)
+        return torch.empty(0, dtype=dtype, device=parameter.device).set_(parameter.untyped_storage()).view(shape)
 
     def fill(self, parameter: Any, shape: Sequence[int], dtype: torch.dtype) -> torch.Tensor:
         """Give a parameter memory to be written. CUDA graphs have the address of any that it has had."""

@@ -14,6 +14,9 @@ from skinnygemm._errors import ArgumentError
 
 # Unlike torch.library.custom_op, this adds no Python of its own to a call.
 _LIBRARY = torch.library.Library("skinnygemm", "FRAGMENT")
+# vLLM's own operator for each gated activation.
+_GATES = {"swiglu": "silu_and_mul", "geglu": "gelu_and_mul", "geglu_tanh": "gelu_tanh_and_mul"}
+_MOST_GATED_TOKENS = 128
 
 
 def new_handle(device: torch.device) -> torch.Tensor:
@@ -52,6 +55,13 @@ def _linear(
     residual: torch.Tensor | None = None,
 ) -> torch.Tensor:
     """``columns`` is the width of the result. A dense weight has no handle."""
+    # A fused gate keeps the tensor cores idle while it is computed. With many tokens, a kernel of its own costs less.
+    is_apart = activation in _GATES and residual is None and x.is_cuda and not batch_invariant
+    if is_apart and x.numel() > _MOST_GATED_TOKENS * x.shape[-1]:
+        both = _linear(x, weight, handle, 2 * columns, bias, False, out_dtype, rms_norm, eps)
+        result = both.new_empty((*both.shape[:-1], columns))
+        getattr(torch.ops._C, _GATES[str(activation)])(result, both)
+        return result
     return _core.linear(
         x,
         weight if handle is None else _meaning(handle).over(weight),

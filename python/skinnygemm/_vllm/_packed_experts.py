@@ -189,7 +189,7 @@ class SkinnygemmPackedExpertsMethod(CatchingMethod, ExpertsMethod):
         ranks = 1 if key.is_cut or key.shard == "w2" else parallel.tp_size
         if bias.shape != (rows * ranks,) or not is_float(bias):
             raise CheckpointError(f"the bias of {self.name_of(key)} is {list(bias.shape)}, for {rows * ranks} rows")
-        return bias.chunk(ranks)[parallel.tp_rank % ranks].to(self.dtype)
+        return bias.chunk(ranks)[int(parallel.tp_rank) % ranks].to(self.dtype)
 
     def _install_bias(self, layer: Any, projection: int, joined: list[Stacks]) -> bool:
         """Returns whether there is one. Some writers give every expert a bias, of zeros where the model has none."""

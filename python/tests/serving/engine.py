@@ -11,6 +11,7 @@ from pathlib import Path
 
 import pytest
 import torch
+import whole_engine
 import writers
 from checkpoints import gptq_settings, write
 from transformers import AutoModelForCausalLM, AutoTokenizer
@@ -132,6 +133,11 @@ def test_a_second_engine_takes_the_graph_from_the_cache(generate, quantized):
         tokens, log = generate("gptq", model=quantized[0], enforce_eager=False, hf_overrides=mistral)
         assert tokens == quantized[1]
         assert ("Directly load" in log) == is_cached
+
+
+@pytest.mark.parametrize("case", ["gptq:graphs", "mxfp4-gpt-oss:eager", "gptq:lora", "at-load:dummy"])
+def test_tiny_models_give_the_log_probabilities_of_transformers(case):
+    assert whole_engine.run(case, {"kernel_config": {"enable_jit_warmup": False}, "gpu_memory_utilization": 0.2})
 
 
 # A spawned worker imports this script under the second name.

@@ -42,7 +42,7 @@ MODES = {
 USUAL = [f"{it}:{mode}" for it in ("llama", "gptq", "deepseek-wide", "mxfp4-gpt-oss") for mode in ("eager", "graphs")]
 USUAL += ["mistral:graphs", "awq-shared:graphs", "gptq:lora", "gptq:sleep", "gptq:offload", "gptq:prefetch"]
 USUAL += ["dense:graphs", "at-load:dummy"]
-PROMPTS = [[(7919 * i + 31 * j * j + 5) % 512 for j in range(n)] for i, n in enumerate([9, 5, 17, 3, 70])]
+PROMPTS = [[(7919 * i + 31 * j * j + 5) % 512 for j in range(n)] for i, n in enumerate([9, 5, 17, 3, 140])]
 
 
 def generate(engine, **more):
@@ -97,7 +97,7 @@ def check(case, folder, arguments):
     name, mode = case.split(":")
     model = replace(MODELS[name], sizes=MODELS[name].sizes | {"num_hidden_layers": 3})
     write_mixture(folder, model, dtype=torch.bfloat16)
-    usual = {"dtype": "bfloat16", "max_model_len": 128, "max_num_seqs": 4, "max_num_batched_tokens": 256}
+    usual = {"dtype": "bfloat16", "max_model_len": 192, "max_num_seqs": 4, "max_num_batched_tokens": 256}
     usual |= {"kv_cache_memory_bytes": 2**27, "gpu_memory_utilization": 0.02, "enable_prefix_caching": False}
     usual |= {"skip_tokenizer_init": True, "additional_config": {"skinnygemm": model.options}}
     engine = LLM(str(folder), quantization="skinnygemm", **usual | MODES[mode] | arguments)
