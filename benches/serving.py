@@ -9,6 +9,7 @@ import json
 import multiprocessing
 import os
 import statistics
+import sys
 import tempfile
 import threading
 import time
@@ -83,6 +84,7 @@ def measure(arguments: dict[str, Any], turn: Any, barrier: Any, results: Any) ->
     with turn:
         times = {name: statistics.median(case() for _ in range(REPEATS)) * 1e3 for name, case in cases.items()}
     results.update(times | {"loading, s": loading})
+    print(arguments["model"], arguments.get("quantization", "Humming"), dict(results), file=sys.stderr, flush=True)
 
 
 def main() -> None:

@@ -1,6 +1,7 @@
 """The quantization config that vLLM is given. Every vLLM process imports it, so the methods are imported on demand."""
 
 import copy
+import re
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import TYPE_CHECKING, Any
@@ -124,10 +125,11 @@ class SkinnygemmConfig(QuantizationConfig):
         return (QuantizationConfig if self.own is None else self.own).get_cache_scale_mapper()
 
     def get_checkpoint_weight_mapper(self) -> Any:
-        """vLLM's drops every ``g_idx``, as its kernels have no act-order."""
+        """vLLM's drops every ``g_idx``, as its kernels have no act-order. Only its own experts must go on without."""
         from vllm.model_executor.models.utils import WeightsMapper
 
-        return WeightsMapper()
+        leaves_experts = self.router is not None and self.router.leaves_experts
+        return WeightsMapper(orig_to_new_regex={re.compile(r"\.experts\..*\.g_idx$"): None} if leaves_experts else {})
 
     def get_quant_method(self, layer: torch.nn.Module, prefix: str) -> Any:
         self._add_fusion_pass()

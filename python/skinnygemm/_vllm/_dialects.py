@@ -6,7 +6,7 @@ import torch
 
 from skinnygemm import _core
 from skinnygemm._checkpoint import Checkpoint, as_json
-from skinnygemm._errors import CheckpointError
+from skinnygemm._errors import ArgumentError, CheckpointError
 
 # Where writers put what config.json leaves out.
 SIDE_FILES = ("quantize_config.json", "quant_config.json", "quantization_config.json", "hf_quant_config.json")
@@ -33,8 +33,8 @@ def _writers_name(name: str) -> str:
     return "modelopt" if name.startswith("modelopt_") else name.removeprefix("gpt_oss_")
 
 
-def _groups(size: int | None) -> str:
-    return f"g{size}" if size and size > 0 else "channel"
+def _groups(size: Any) -> str:
+    return "channel" if str(size) in ("None", "-1", "0") else f"g{size}"
 
 
 class Dialect:
@@ -62,21 +62,27 @@ class Dialect:
 
     def likely_format(self) -> _core.Format:
         """What the config says of most layers. It serves until the tensors come, and for dummy weights."""
+        try:
+            return _core.Format(self._likely_format())
+        except ArgumentError as error:
+            raise CheckpointError(f"the model's quantization config describes no known format: {error}") from None
+
+    def _likely_format(self) -> str:
         keys = self.settings
         if self.name in ("gptq", "awq"):
             zeros = "" if keys.get("sym", self.name == "gptq") else "-asym"
             size = keys.get("group_size", keys.get("q_group_size"))
-            return _core.Format(f"int{keys.get('bits', keys.get('w_bit', 4))}-{_groups(size)}{zeros}-sf16")
+            return f"int{keys.get('bits', keys.get('w_bit', 4))}-{_groups(size)}{zeros}-sf16"
         scheme = self.schemes[0] if self.schemes else {}
         if scheme.get("type") == "int":
             zeros = "" if scheme.get("symmetric", True) else "-asym"
-            return _core.Format(f"int{scheme['num_bits']}-{_groups(scheme.get('group_size'))}{zeros}")
+            return f"int{scheme['num_bits']}-{_groups(scheme.get('group_size'))}{zeros}"
         if self.name == "mxfp4" or (scheme.get("num_bits"), scheme.get("group_size")) == (4, 32):
-            return _core.Format("mxfp4")
+            return "mxfp4"
         if "FP4" in self.algorithm or scheme.get("num_bits") == 4:
-            return _core.Format("nvfp4")
+            return "nvfp4"
         block = keys.get("weight_block_size") or scheme.get("block_structure")
-        return _core.Format(f"fp8-b{block[1]}-sf32" if block else "fp8-channel-sf32")
+        return f"fp8-b{block[1]}-sf32" if block else "fp8-channel-sf32"
 
     def open(self, layer: str, tensors: dict[str, torch.Tensor]) -> Checkpoint:
         """Makes a model of this one layer, so that every layout has a single reader, with all of its checks."""

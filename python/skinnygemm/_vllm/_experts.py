@@ -9,19 +9,18 @@ from vllm.model_executor.layers.fused_moe.config import FusedMoEQuantConfig
 from vllm.model_executor.layers.fused_moe.fused_moe_method_base import FusedMoEMethodBase
 from vllm.model_executor.utils import set_weight_attrs
 
-from skinnygemm._errors import ArgumentError, CheckpointError
+from skinnygemm._errors import CheckpointError
 from skinnygemm._vllm._expert_call import ExpertCall, Group
 from skinnygemm._vllm._methods import Method, blaming
 from skinnygemm._vllm._operator import attach, layer_experts, new_handle
 
 
-def check_settings(layer: Any) -> None:
-    parallel, lora = layer.moe_config.moe_parallel_config, get_current_vllm_config().lora_config
-    with blaming(layer.layer_name):
-        if parallel.use_all2all_kernels and parallel.all2all_backend != "allgather_reducescatter":
-            raise ArgumentError(f"--all2all-backend is {parallel.all2all_backend}; it takes allgather_reducescatter")
-        if layer.moe_config.is_lora_enabled and lora.fully_sharded_loras and parallel.tp_size > 1:
-            raise ArgumentError("its adapters cannot be fully sharded; leave out --fully-sharded-loras")
+def can_serve(moe: Any) -> bool:
+    """Experts that move between ranks, and other ways to send tokens or adapters there, need vLLM's own kernels."""
+    parallel, lora = moe.moe_parallel_config, get_current_vllm_config().lora_config
+    has_other_transport = parallel.use_all2all_kernels and parallel.all2all_backend != "allgather_reducescatter"
+    has_sharded_adapters = moe.is_lora_enabled and lora.fully_sharded_loras and parallel.tp_size > 1
+    return not (parallel.enable_eplb or has_other_transport or has_sharded_adapters)
 
 
 class ExpertsMethod(FusedMoEMethodBase):

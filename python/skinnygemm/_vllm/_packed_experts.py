@@ -1,6 +1,7 @@
 """The method of expert layers that are packed: those of a quantized checkpoint, and those to be quantized."""
 
 from collections import defaultdict
+from collections.abc import Callable
 from concurrent.futures import Future
 from types import MethodType
 from typing import Any, NamedTuple
@@ -50,20 +51,8 @@ def _load(
 _load.supports_moe_loading = True  # type: ignore[attr-defined]
 
 
-def _copy_first(layer: Any, values: torch.Tensor) -> None:
-    _load(layer, layer.w13_weight, values, "", None, None)
-
-
-def _copy_second(layer: Any, values: torch.Tensor) -> None:
-    _load(layer, layer.w2_weight, values, "", None, None)
-
-
-def _copy_first_bias(layer: Any, values: torch.Tensor) -> None:
-    _load(layer, layer.w13_bias, values, "", None, None)
-
-
-def _copy_second_bias(layer: Any, values: torch.Tensor) -> None:
-    _load(layer, layer.w2_bias, values, "", None, None)
+def _copier(name: str) -> Callable[[Any, torch.Tensor], bool]:
+    return lambda layer, values: _load(layer, getattr(layer, name), values, name, None, None)
 
 
 class SkinnygemmPackedExpertsMethod(CatchingMethod, ExpertsMethod):
@@ -98,10 +87,9 @@ class SkinnygemmPackedExpertsMethod(CatchingMethod, ExpertsMethod):
                 # By this, vLLM knows that a stack of scales is transposed along with its codes.
                 parameter.quant_method = "block" if role == "weight_scale_inv" else None
                 self.register(layer, f"{stack}_{role}", parameter, _load)
-        # gpt-oss fills dense stacks by this method, without a loader.
-        layer.w13_weight.copy_, layer.w2_weight.copy_ = MethodType(_copy_first, layer), MethodType(_copy_second, layer)
-        layer.w13_bias.copy_ = MethodType(_copy_first_bias, layer)
-        layer.w2_bias.copy_ = MethodType(_copy_second_bias, layer)
+                if role in ("weight", "bias"):
+                    # gpt-oss fills dense stacks by this method, without a loader.
+                    parameter.copy_ = MethodType(_copier(f"{stack}_{role}"), layer)
 
     def take(self, layer: Any, parameter: Any, tensor: torch.Tensor, shard: str | None, expert: int | None) -> bool:
         """A tensor is one expert's, or a stack of all that this rank has. Returns whether the rank has a use for it."""

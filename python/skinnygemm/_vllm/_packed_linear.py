@@ -70,6 +70,9 @@ class SkinnygemmPackedMethod(CatchingMethod, LinearMethodBase):
         self.share = Share(layer, shape, input_size, attributes["weight_loader"], self.place)
         self.rows, self.handle = shape[0], new_handle(self.device)
         data = torch.empty(shape, dtype=params_dtype) if self.seems_dense else self.stand_in(*shape)
+        if self.seems_dense:
+            # While this mark is there, no weight has come.
+            data[0, 0] = torch.nan
         weight = ModelWeightParameter(data=data, input_dim=1, output_dim=0, weight_loader=None)
         self.register(layer, "weight", weight, _load)
         for role, along_n in self.loading.dialect.tensors().items() if self.loading.dialect else ():
@@ -119,15 +122,16 @@ class SkinnygemmPackedMethod(CatchingMethod, LinearMethodBase):
         attach(self.handle, *self.store(layer.weight, [joined]))
 
     def process_weights_after_loading(self, layer: Any) -> None:
-        if self.is_packed and not hasattr(layer.weight, "skinnygemm_name"):
-            with blaming(self.prefix):
-                raise CheckpointError("the model ties it to another layer, but the checkpoint has codes for it")
-        if self.is_packed or hasattr(layer.weight, "skinnygemm_name"):
-            super().process_weights_after_loading(layer)
-        else:
-            # The model has tied it to another layer's weight.
+        is_tied = not hasattr(layer.weight, "skinnygemm_name")
+        # A model may fill a dense weight without its loader.
+        if not self.is_packed and (is_tied or (self.seems_dense and not layer.weight[0, 0].isnan())):
             self._stay_dense(layer)
-            layer.quant_method.process_weights_after_loading(layer)
+            self.as_linear.checks_parts = False
+            self.announce()
+            return
+        if is_tied:
+            self.register(layer, "weight", self.catcher(), _load)
+        super().process_weights_after_loading(layer)
 
     def apply(self, layer: Any, x: torch.Tensor, bias: torch.Tensor | None = None) -> torch.Tensor:
         return self.multiply(layer, x, bias, self.handle, self.rows)

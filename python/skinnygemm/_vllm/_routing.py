@@ -7,7 +7,7 @@ from typing import Any
 from vllm.config import get_current_vllm_config
 from vllm.model_executor.layers.fused_moe import RoutedExperts, UnquantizedFusedMoEMethod
 from vllm.model_executor.layers.fused_moe.router.gate_linear import GateLinear
-from vllm.model_executor.layers.linear import LinearBase, UnquantizedLinearMethod
+from vllm.model_executor.layers.linear import LinearBase, ReplicatedLinear, UnquantizedLinearMethod
 from vllm.model_executor.layers.quantization.online.requantization import skip_checkpoint_backend_selection
 from vllm.model_executor.layers.vocab_parallel_embedding import (
     ParallelLMHead,
@@ -20,7 +20,7 @@ from skinnygemm._errors import ArgumentError, CheckpointError
 from skinnygemm._vllm import NAME, logger
 from skinnygemm._vllm._catching import Loading
 from skinnygemm._vllm._dialects import Dialect
-from skinnygemm._vllm._experts import SkinnygemmDenseExpertsMethod, check_settings
+from skinnygemm._vllm._experts import SkinnygemmDenseExpertsMethod, can_serve
 from skinnygemm._vllm._methods import SkinnygemmDenseMethod, SkinnygemmTableMethod
 from skinnygemm._vllm._options import read_options
 from skinnygemm._vllm._packed_experts import SkinnygemmPackedExpertsMethod
@@ -37,9 +37,15 @@ def _listed(counts: Counter[str]) -> str:
     return ", ".join(f"{count} {kind}" for kind, count in counts.items()) or "nothing"
 
 
-def _is_never_quantized(layer: Any) -> bool:
+def _is_router(layer: Any, prefix: str) -> bool:
+    """Some models have a plain layer for it, such as ``mlp.gate.wg``."""
+    is_named_so = bool({"gate", "router", "shared_expert_gate"} & set(prefix.split(".")[-2:]))
+    return isinstance(layer, GateLinear) or (isinstance(layer, ReplicatedLinear) and is_named_so)
+
+
+def _is_never_quantized(layer: Any, prefix: str) -> bool:
     # vLLM zeroes the padding of a merged layer in its tensor.
-    return isinstance(layer, ParallelLMHead | GateLinear) or bool(getattr(layer, "padding_size", 0))
+    return isinstance(layer, ParallelLMHead) or _is_router(layer, prefix) or bool(getattr(layer, "padding_size", 0))
 
 
 class Router:
@@ -67,7 +73,7 @@ class Router:
         )
         # A stage of a pipeline has only some of the layers.
         self.unmatched = set(self.options.skip if parallel.pipeline_parallel_size == 1 else ())
-        self.has_announced = False
+        self.has_announced = self.leaves_experts = False
         self.ours: list[tuple[str, Any]] = []
         self.theirs: Counter[str] = Counter()
 
@@ -89,18 +95,16 @@ class Router:
 
     def _linear(self, layer: Any, prefix: str) -> Any:
         if self.dialect:
-            is_router = isinstance(layer, GateLinear)
-            seems_dense = (is_router and self.is_dummy) or self._seems_dense(layer, prefix)
+            seems_dense = (self.is_dummy and _is_router(layer, prefix)) or self._seems_dense(layer, prefix)
             # No tensor comes to say otherwise with dummy weights, and a router chooses its kernel as it is built.
-            if not (seems_dense and (self.is_dummy or is_router)):
+            if not (seems_dense and (self.is_dummy or isinstance(layer, GateLinear))):
                 return SkinnygemmPackedMethod(self.loading, seems_dense)
-        elif not (self._is_skipped(prefix) or _is_never_quantized(layer)):
+        elif not (self._is_skipped(prefix) or _is_never_quantized(layer, prefix)):
             return SkinnygemmPackedMethod(self.loading, False)
         is_head = isinstance(layer, ParallelLMHead)
         return self._table(layer) if is_head else SkinnygemmDenseMethod(self.announce, not self.is_dummy)
 
     def _experts(self, layer: Any, prefix: str) -> Any:
-        check_settings(layer)
         if (self.is_dummy and self._seems_dense(layer, prefix)) if self.dialect else self._is_skipped(prefix):
             return SkinnygemmDenseExpertsMethod(self.announce, layer.moe_config)
         return SkinnygemmPackedExpertsMethod(self.loading, layer.moe_config)
@@ -112,19 +116,22 @@ class Router:
         return SkinnygemmTableMethod(self.announce)
 
     def _theirs(self, layer: Any, prefix: str) -> Any:
-        if self.dialect and self.own is None and self.dialect.settings.get("kv_cache_scheme"):
+        is_routed = isinstance(layer, RoutedExperts)
+        if self.dialect and self.own is None and (is_routed or self.dialect.settings.get("kv_cache_scheme")):
             raise CheckpointError(
-                f"{NAME}: the KV cache's scales are left to vLLM, but it does not take this checkpoint: {self.refusal}"
+                f"{NAME}: {prefix} is a {type(layer).__name__}, which is left to vLLM with these settings, "
+                f"but vLLM does not take this checkpoint: {self.refusal}"
             )
+        self.leaves_experts |= is_routed
         method = None if self.own is None else self.own.get_quant_method(layer, prefix)
         if isinstance(method, _UNQUANTIZED) and isinstance(layer, VocabParallelEmbedding):
             return self._table(layer)
-        if method is not None:
-            self.theirs[f"{type(layer).__name__} ({type(method).__name__})"] += 1
+        if method is not None or is_routed:
+            self.theirs[f"{type(layer).__name__} ({'unquantized' if method is None else type(method).__name__})"] += 1
         return method
 
     def method(self, layer: Any, prefix: str) -> Any:
-        if isinstance(layer, RoutedExperts):
+        if isinstance(layer, RoutedExperts) and can_serve(layer.moe_config):
             kind, method = "expert", self._experts(layer, prefix)
         elif isinstance(layer, LinearBase | ParallelLMHead):
             kind, method = "output head" if isinstance(layer, ParallelLMHead) else "linear", self._linear(layer, prefix)

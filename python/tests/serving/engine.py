@@ -123,7 +123,7 @@ def test_three_ranks_give_the_same_tokens(generate, quantized):
 
 def test_the_compiled_graph_calls_our_operator(generate, quantized, tmp_path):
     assert generate("gptq", model=quantized[0], enforce_eager=False)[0] == quantized[1]
-    assert any("torch.ops.skinnygemm.linear" in it.read_text() for it in (tmp_path / "inductor").rglob("*.py"))
+    assert any("torch.ops.skinnygemm.layer_linear" in it.read_text() for it in (tmp_path / "inductor").rglob("*.py"))
 
 
 def test_a_second_engine_takes_the_graph_from_the_cache(generate, quantized):

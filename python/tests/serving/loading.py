@@ -20,6 +20,7 @@ from vllm.model_executor.models import (
     falcon,
     gpt_oss,
     granitemoe,
+    llama4,
     mistral,
     mixtral,
     qwen3_moe,
@@ -33,6 +34,7 @@ for kind in (
     falcon.FalconForCausalLM,
     gpt_oss.GptOssForCausalLM,
     granitemoe.GraniteMoeForCausalLM,
+    llama4.Llama4ForCausalLM,
     mistral.MistralForCausalLM,
     mixtral.MixtralForCausalLM,
     qwen3_moe.Qwen3MoeForCausalLM,
@@ -95,7 +97,7 @@ def outputs(folder, name, code, rank=0, count=1):
 
 def mixture_block(model):
     layer = model.get_submodule(BLOCK)
-    return layer.block_sparse_moe if hasattr(layer, "block_sparse_moe") else layer.mlp
+    return next(getattr(layer, it) for it in ("block_sparse_moe", "feed_forward", "mlp") if hasattr(layer, it))
 
 
 def mixed(model):

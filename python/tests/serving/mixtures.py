@@ -31,6 +31,8 @@ ARCHITECTURES = {
     "deepseek_v3": TOP
     | {"n_routed_experts": 8, "moe_intermediate_size": INNER, "n_group": 2, "topk_group": 1, "q_lora_rank": 128}
     | {"first_k_dense_replace": 0, "topk_method": "noaux_tc", "scoring_func": "sigmoid"},
+    # Its router's weights multiply the input.
+    "llama4_text": {"num_experts_per_tok": 1, "num_local_experts": EXPERTS, "intermediate_size_mlp": INNER},
     "gpt_oss": TOP | {"num_local_experts": EXPERTS, "intermediate_size": 160},
 }
 LINEAR = r"(_proj|_proj_with_mqa|\.w\d)\.weight$"
@@ -84,6 +86,7 @@ MIXTURES = {
     "dense-gpt-oss": Mixture("gpt_oss"),
     "at-load": Mixture("qwen3_moe", options={"format": "int4-g64-asym"}),
     "at-load-stacked": Mixture("granitemoe", options={"format": "fp8-tensor"}),
+    "at-load-llama4": Mixture("llama4_text", options={"format": "int8-g32"}),
     "at-load-gpt-oss": Mixture("gpt_oss", options={"format": "int4-g16"}),
     "gptq": Mixture("qwen3_moe", with_bias, GPTQ),
     "gptq-act-order": Mixture("mixtral", partial(writers.gptq, size=64, shuffle=1), GPTQ | {"desc_act": True}),

@@ -10,7 +10,11 @@ import writers
 from checkpoints import edit_tensors
 from loading import inputs, load, mixed, mixture_block, mixture_outputs
 from mixtures import HIDDEN, INNER, MIXTURES, twin, write_mixture
+from safetensors.torch import load_file
 from vllm.model_executor.layers.fused_moe.activation import MoEActivation
+from vllm.model_executor.layers.fused_moe.config import FusedMoEParallelConfig
+from vllm.model_executor.layers.linear import ReplicatedLinear
+from vllm.model_executor.model_loader.utils import initialize_model
 
 import skinnygemm as sg
 from skinnygemm._vllm import _expert_call
@@ -65,6 +69,31 @@ def test_the_line_counts_experts(mixtures, log, name, ours):
 def test_skip_leaves_experts_dense(mixtures):
     model = load(mixtures / "dense", {"format": "int4", "skip": ["experts"]})
     assert_close(mixed(model), reference(mixtures / "dense"))
+
+
+@pytest.mark.parametrize(("name", "is_packed"), [("mlp.gate.wg", False), ("router", False), ("q_a_proj", True)])
+def test_a_router_that_is_a_plain_layer_stays_dense(mixtures, name, is_packed):
+    def make(vllm_config):
+        return ReplicatedLinear(HIDDEN, 16, quant_config=vllm_config.quant_config, prefix=f"model.layers.0.{name}")
+
+    assert load(mixtures / "dense", {"format": "int4"}, make=make).weight.is_floating_point() != is_packed
+
+
+@pytest.fixture
+def balanced(monkeypatch):
+    """As with --enable-eplb, which vLLM takes only on GPUs."""
+    make = FusedMoEParallelConfig.make
+    monkeypatch.setattr(FusedMoEParallelConfig, "make", lambda **given: replace(make(**given), enable_eplb=True))
+
+
+def test_experts_that_move_between_ranks_stay_with_vllm(mixtures, balanced, log):
+    """The model is only built and filled: vLLM's wheel has no kernels for experts on a CPU."""
+    model = load(mixtures / "dense", make=initialize_model, dtype="bfloat16")
+    model.load_weights(load_file(mixtures / "dense" / "model.safetensors").items())
+    model.lm_head.quant_method.process_weights_after_loading(model.lm_head)
+    assert "vLLM keeps 1 RoutedExperts (unquantized)" in log()[0]
+    with pytest.raises(sg.CheckpointError, match=r"left to vLLM with these settings, but vLLM does not take.*desc_act"):
+        load(mixtures / "gptq-act-order")
 
 
 def test_a_bias_that_the_model_lacks_counts(tmp_path):

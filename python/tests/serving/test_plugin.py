@@ -7,8 +7,9 @@ from types import SimpleNamespace
 import pytest
 import torch
 import writers
+from bounds import assert_within_bound
 from checkpoints import edit_settings, edit_tensors
-from loading import CODES, configure, load
+from loading import CODES, configure, inputs, load
 from mixtures import MIXTURES, twin
 from safetensors.torch import load_file
 from tiny import BLOCK, CASES, HIDDEN, dense, write_case
@@ -55,6 +56,27 @@ def test_a_stored_copy_of_a_tied_head_is_not_kept(tmp_path, name):
     edit_tensors(written(tmp_path, name), lambda it: it.update({"lm_head.weight": it["model.embed_tokens.weight"]}))
     model = load(tmp_path)
     assert model.lm_head.weight is model.model.embed_tokens.weight
+
+
+def test_a_tied_head_keeps_codes_of_its_own(tmp_path):
+    values = write_case(tmp_path, CASES["awq"])["lm_head"][0]
+    model = load(tmp_path, make=initialize_model, hf_overrides=CODES["Mistral"])
+    model.load_weights(load_file(tmp_path / "model.safetensors").items())
+    model.lm_head.tie_weights(model.model.embed_tokens)
+    model.lm_head.quant_method.process_weights_after_loading(model.lm_head)
+    assert_within_bound(model.compute_logits(inputs(HIDDEN)), inputs(HIDDEN), values)
+    assert model.model.embed_tokens.weight.is_floating_point()
+
+
+def test_a_model_may_fill_a_layer_that_the_config_leaves_dense(tmp_path):
+    edit_settings(written(tmp_path, "fp8-blocks"), ignored_layers=[f"{BLOCK}.self_attn.o_proj"])
+    model = load(tmp_path, make=initialize_model, hf_overrides=CODES["Mistral"])
+    layer = model.get_submodule(f"{BLOCK}.self_attn.o_proj")
+    with pytest.raises(sg.CheckpointError, match="no weight came for it"):
+        layer.quant_method.process_weights_after_loading(layer)
+    layer.weight.data.copy_(values := torch.randn(HIDDEN, HIDDEN))
+    layer.quant_method.process_weights_after_loading(layer)
+    assert_within_bound(layer.quant_method.apply(layer, inputs(HIDDEN)), inputs(HIDDEN), values)
 
 
 def test_scales_of_the_cache_reach_vllms_attention(tmp_path):
@@ -182,6 +204,9 @@ def test_parts_of_different_widths_are_refused(tmp_path):
 def test_another_method_or_layout_is_refused(tmp_path):
     edit_settings(written(tmp_path, "awq"), version="gemv")
     with pytest.raises(sg.CheckpointError, match=r"gemv.*an unknown layout"):
+        load(tmp_path)
+    edit_settings(tmp_path, version="gemm", bits=7)
+    with pytest.raises(sg.CheckpointError, match=r"config describes no known format.*int7"):
         load(tmp_path)
     edit_settings(tmp_path, quant_method="quark")
     with pytest.raises(ValueError, match="quant_method is 'quark'; with vLLM, skinnygemm takes gptq"):

@@ -26,6 +26,7 @@ impl Placement {
     }
 
     /// On the host, and packed as for this place.
+    #[must_use]
     pub fn staged(self) -> Self {
         Self::staged_for(self.reader)
     }
