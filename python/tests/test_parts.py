@@ -64,6 +64,13 @@ def test_parts_join_with_their_own_scales(format, device):
     assert again.to_bytes() == parts[0].to_bytes()
 
 
+@pytest.mark.parametrize("format", FORMATS)
+def test_parts_of_whole_strips_join(format, device):
+    """Their bytes are then copied as they are."""
+    parts = [weight_of(format, n, 300, device) for n in (32, 128, 21)]
+    check(sg.Weight.concat(parts), np.concatenate([part.dequantize() for part in parts]))
+
+
 def test_formats_of_one_element_join():
     formats = ["int4", "int4-g48-asym-sbf16", "int4-tensor-global", "q4_k", "q4_1", "int4-g32-actorder", "int4-b32"]
     for pair in [(a, b) for a in formats for b in formats] + [("int4-asym", "int4-g32-zf16")]:
