@@ -64,8 +64,8 @@ fn specialize(tile: &Tile, stores_by_tma: bool) -> Option<Specialized> {
     let lookahead = match it.scaling {
         Scaling::Last | Scaling::Rounded | Scaling::Folded => 0,
         _ if units == 1 && it.problem.x_group.is_none() && spare + OVERLAP_SAVING >= operands + tile.tokens / 2 => 2,
-        // The assembler would serialize the `wgmma` of a lone span whose 16-bit operands are read ahead.
-        Scaling::Spans => (spare >= operands && (it.bytes || units > 1)).into(),
+        // The assembler would serialize the `wgmma` of a lone span whose operands are read ahead.
+        Scaling::Spans => (spare >= operands && units > 1).into(),
     };
     Some(Specialized { producer_warps, consumer_registers, producer_registers, lookahead, stores_by_tma })
 }
