@@ -60,10 +60,10 @@ class Share:
         dim = int(self.shape[1] < k)
         runs = _runs(self._places(dim, matrix.shape[dim], shard))
         pieces = {place: matrix.part(dim, start, length) for place, start, length in runs}
-        if isinstance(self.layer, ParallelLMHead) and pieces:
-            real = max(pieces) + pieces[max(pieces)].shape[0]
-            if self.layer.shard_indices.num_org_elements == real < self.shape[0]:
-                pieces[real] = _zeros(self.shape[0] - real, k, pieces[0].format, self.place)
+        if isinstance(self.layer, ParallelLMHead):
+            real = self.layer.num_org_embeddings_per_partition
+            if real < self.shape[0]:
+                pieces[real] = _zeros(self.shape[0] - real, k, matrix.part(0, 0, 1).format, self.place)
         return pieces
 
     def joined(self, pieces: dict[int, _core.Weight]) -> _core.Weight:
