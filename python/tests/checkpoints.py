@@ -36,6 +36,11 @@ def edit_tensors(folder, change):
     write(folder, tensors)
 
 
+def without(prefix):
+    """A change for `edit_tensors`."""
+    return lambda tensors: [tensors.pop(name) for name in list(tensors) if name.startswith(prefix)]
+
+
 def edit_settings(folder, **changes):
     config = json.loads((folder / "config.json").read_text())
     config["quantization_config"] |= changes

@@ -6,12 +6,13 @@ becomes the packed bytes. So vLLM counts, offloads and puts to sleep those as it
 """
 
 import math
+from abc import ABC, abstractmethod
 from collections import defaultdict
 from collections.abc import Callable, Hashable, Sequence
 from concurrent.futures import Future
 from dataclasses import dataclass
 from types import MethodType
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 
@@ -38,6 +39,15 @@ class Loading:
     announce: Callable[[], None]
 
 
+class Filled(NamedTuple):
+    """What a parameter became at the first load. A bias has no ``packings``."""
+
+    shape: tuple[int, ...]
+    dtype: torch.dtype
+    address: int
+    packings: Sequence[_core.Packing]
+
+
 def is_float(tensor: torch.Tensor) -> bool:
     """As opposed to codes, which FP8 is."""
     return tensor.is_floating_point() and tensor.itemsize > 1
@@ -51,7 +61,7 @@ def starts(packings: Sequence[_core.Packing]) -> list[int]:
     return found
 
 
-class CatchingMethod(Method):
+class CatchingMethod(Method, ABC):
     """A matrix has a *key*, such as ``("q",)``, and each of its tensors a *role*, such as ``"scales"``."""
 
     def __init__(self, loading: Loading, *arguments: Any) -> None:
@@ -60,23 +70,23 @@ class CatchingMethod(Method):
         self.caught: dict[Hashable, dict[str, torch.Tensor]] = defaultdict(dict)
         self.pieces: dict[Hashable, Future[Any]] = {}
         self.joined: Future[Any] | None = None
-        # Of each parameter that has been filled: its shape, its type, its address, and the weights in it.
-        self.filled: dict[str, tuple[torch.Size, torch.dtype, int, list[_core.Packing]]] = {}
+        self.filled: dict[str, Filled] = {}
 
+    @abstractmethod
     def cut(self, key: Any, matrix: Matrix) -> Any:
         """This rank's piece of a matrix. It runs on another thread."""
-        raise NotImplementedError
 
+    @abstractmethod
     def submit_join(self, pieces: dict[Any, Future[Any]]) -> Future[Any]:
         """Submit the jobs that make what ``install`` takes."""
-        raise NotImplementedError
 
+    @abstractmethod
     def random(self) -> Any:
         """What ``install`` takes, with random values."""
-        raise NotImplementedError
 
+    @abstractmethod
     def install(self, layer: Any, joined: Any) -> None:
-        raise NotImplementedError
+        """Put the weights in the layer's parameters."""
 
     def name_of(self, key: Any) -> str:
         """The matrix's name in the checkpoint, by which its config may give it other settings."""
@@ -116,8 +126,8 @@ class CatchingMethod(Method):
 
     def check_is_loading(self, layer: Any) -> None:
         """vLLM's reloads first take the packed bytes from the layer, and later have the tensors processed."""
-        for name, (shape, _, _, packings) in self.filled.items():
-            if packings and getattr(layer, name).shape == shape:
+        for name, first in self.filled.items():
+            if first.packings and getattr(layer, name).shape == first.shape:
                 raise ArgumentError("its weight is packed, so new weights must come through vLLM's reload_weights")
 
     def catch(self, key: Hashable, role: str, tensor: torch.Tensor) -> None:
@@ -146,9 +156,9 @@ class CatchingMethod(Method):
         self.joined = self.submit_join(pieces) if pieces else None
         return sum(it.nbytes for tensors in caught.values() for it in tensors.values()) or self.packed_bytes()
 
+    @abstractmethod
     def packed_bytes(self) -> int:
         """About what the layer will take."""
-        raise NotImplementedError
 
     def process_weights_after_loading(self, layer: Any) -> None:
         with blaming(self.prefix):
@@ -169,38 +179,41 @@ class CatchingMethod(Method):
 
     def _memory_of(self, parameter: Any) -> torch.Tensor:
         """What a parameter had when it was filled. A reload in place leaves it a view of a part of that."""
-        shape, dtype, *_ = self.filled[parameter.skinnygemm_name]
-        return torch.empty(0, dtype=dtype, device=parameter.device).set_(parameter.untyped_storage()).view(shape)
+        first = self.filled[parameter.skinnygemm_name]
+        empty = torch.empty(0, dtype=first.dtype, device=parameter.device)
+        return empty.set_(parameter.untyped_storage()).view(first.shape)
 
-    def fill(self, parameter: Any, shape: Sequence[int], dtype: torch.dtype) -> torch.Tensor:
+    def fill(
+        self, parameter: Any, shape: tuple[int, ...], dtype: torch.dtype, packings: Sequence[_core.Packing] = ()
+    ) -> torch.Tensor:
         """Give a parameter memory to be written. CUDA graphs have the address of any that it has had."""
         name = parameter.skinnygemm_name
-        if name in self.filled and self.filled[name][:2] != (tuple(shape), dtype):
+        first = self.filled.get(name)
+        if first and (first.shape, first.dtype) != (shape, dtype):
             raise CheckpointError(f"its new {name} differs in size from the one it replaces; start a new engine")
-        if name in self.filled and self.filled[name][2] == parameter.untyped_storage().data_ptr():
+        if first and first.address == parameter.untyped_storage().data_ptr():
             parameter.data = self._memory_of(parameter)
             return parameter.data  # type: ignore[no-any-return]
         parameter.data = memory = torch.empty(shape, dtype=dtype, device=self.device)
         # vLLM offloads it again if this mark is gone.
         vars(parameter).pop("_vllm_is_uva_offloaded", None)
         # In a reload by layers, this is a copy, which vLLM writes to the first memory.
-        self.filled.setdefault(name, (memory.shape, dtype, memory.data_ptr(), []))
+        self.filled.setdefault(name, Filled(shape, dtype, memory.data_ptr(), packings))
         return memory
 
     def store(self, parameter: Any, weights: Sequence[_core.Weight]) -> list[_core.Packing]:
         """Make a parameter the bytes of these weights."""
         packings, name = [_core.Packing.of(it) for it in weights], parameter.skinnygemm_name
         if name in self.filled:
-            self._check_replacement(self.filled[name][3], packings)
+            self._check_replacement(self.filled[name].packings, packings)
         ends = starts(packings)
-        buffer = self.fill(parameter, ends[-1:], torch.uint8)
+        buffer = self.fill(parameter, (ends[-1],), torch.uint8, packings)
         for weight, start in zip(weights, ends, strict=False):
             _core.copy_into(weight, buffer[start : start + weight.nbytes])
         _streams.wait_for(buffer)
-        self.filled[name][3][:] = self.filled[name][3] or packings
         return packings
 
-    def _check_replacement(self, first: list[_core.Packing], new: list[_core.Packing]) -> None:
+    def _check_replacement(self, first: Sequence[_core.Packing], new: list[_core.Packing]) -> None:
         """CUDA graphs hold the kernels that were chosen for the first weights."""
         formats = [" and ".join(str(it.format) for it in packings) for packings in (new, first)]
         if len(first) != len(new) or not all(old.overwritten_by(it) for old, it in zip(first, new, strict=True)):

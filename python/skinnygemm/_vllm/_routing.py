@@ -62,11 +62,10 @@ class Router:
             raise ArgumentError(f"{NAME}: --load-format {loader} copies packed bytes without what they mean")
         if config.model_config.quantization_config is not None:
             raise ArgumentError(f"{NAME}: --quantization-config is for vLLM's own kernels; give a format instead")
-        self.is_dummy = loader == "dummy"
         self.loading = Loading(
             dialect,
             dialect.likely_format() if dialect else _core.Format(format or "bf16"),
-            self.is_dummy,
+            loader == "dummy",
             bool(offload.uva.cpu_offload_gb or offload.prefetch.offload_group_size),
             Packers(parallel.local_world_size * parallel.data_parallel_size_local or 1),
             self.announce,
@@ -95,17 +94,17 @@ class Router:
 
     def _linear(self, layer: Any, prefix: str) -> Any:
         if self.dialect:
-            seems_dense = (self.is_dummy and _is_router(layer, prefix)) or self._seems_dense(layer, prefix)
+            seems_dense = (self.loading.is_dummy and _is_router(layer, prefix)) or self._seems_dense(layer, prefix)
             # No tensor comes to say otherwise with dummy weights, and a router chooses its kernel as it is built.
-            if not (seems_dense and (self.is_dummy or isinstance(layer, GateLinear))):
+            if not (seems_dense and (self.loading.is_dummy or isinstance(layer, GateLinear))):
                 return SkinnygemmPackedMethod(self.loading, seems_dense)
         elif not (self._is_skipped(prefix) or _is_never_quantized(layer, prefix)):
             return SkinnygemmPackedMethod(self.loading, False)
         is_head = isinstance(layer, ParallelLMHead)
-        return self._table(layer) if is_head else SkinnygemmDenseMethod(self.announce, not self.is_dummy)
+        return self._table(layer) if is_head else SkinnygemmDenseMethod(self.announce, not self.loading.is_dummy)
 
     def _experts(self, layer: Any, prefix: str) -> Any:
-        if (self.is_dummy and self._seems_dense(layer, prefix)) if self.dialect else self._is_skipped(prefix):
+        if (self.loading.is_dummy and self._seems_dense(layer, prefix)) if self.dialect else self._is_skipped(prefix):
             return SkinnygemmDenseExpertsMethod(self.announce, layer.moe_config)
         return SkinnygemmPackedExpertsMethod(self.loading, layer.moe_config)
 

@@ -7,7 +7,7 @@ from dataclasses import replace
 import pytest
 import torch
 import writers
-from checkpoints import edit_tensors
+from checkpoints import edit_tensors, without
 from loading import inputs, load, mixed, mixture_block, mixture_outputs
 from mixtures import HIDDEN, INNER, MIXTURES, twin, write_mixture
 from safetensors.torch import load_file
@@ -125,10 +125,6 @@ def test_geglu(tmp_path, monkeypatch):
     write_mixture(tmp_path, replace(MIXTURES["gptq"], sizes={"hidden_act": "gelu_pytorch_tanh"}))
     monkeypatch.setattr(MoEActivation, "from_str", lambda _: MoEActivation.GELU_TANH)
     assert_close(mixed(load(tmp_path)), reference(tmp_path))
-
-
-def without(prefix):
-    return lambda tensors: [tensors.pop(name) for name in list(tensors) if name.startswith(prefix)]
 
 
 def resized(*shape):

@@ -5,13 +5,13 @@ import torch
 from loading import call, inputs, load, mixed
 from mixtures import HIDDEN, MIXTURES, twin, write_adapter
 from test_experts import assert_close, block_output
+from tiny import BLOCK
 from vllm.config import set_current_vllm_config
 from vllm.lora.layers import LoRAMapping
 from vllm.lora.request import LoRARequest
 from vllm.lora.worker_manager import WorkerLoRAManager
 from vllm.v1.worker.workspace import init_workspace_manager
 
-BLOCK = "model.layers.0"
 LORA = {"enable_lora": True, "max_loras": 2, "max_lora_rank": 8, "max_num_batched_tokens": 256}
 # The adapter of each token. 0 is none.
 ADAPTERS = (2, 0, 1, 1, 2)

@@ -8,7 +8,7 @@ import pytest
 import torch
 import writers
 from bounds import assert_within_bound
-from checkpoints import edit_settings, edit_tensors
+from checkpoints import edit_settings, edit_tensors, without
 from loading import CODES, configure, inputs, load
 from mixtures import MIXTURES, twin
 from safetensors.torch import load_file
@@ -159,10 +159,6 @@ def test_a_layer_is_one_operator_with_vllms_setting_of_batch_invariance(tmp_path
 def test_an_option_that_cannot_be_honoured_is_refused(tmp_path, name, options, arguments, cause):
     with pytest.raises(sg.Error, match=cause):
         load(written(tmp_path, name), options, **arguments)
-
-
-def without(prefix):
-    return lambda tensors: [tensors.pop(name) for name in list(tensors) if name.startswith(prefix)]
 
 
 def replaced(layer, writer, *shape):

@@ -9,13 +9,12 @@ from checkpoints import edit_tensors
 from loading import call, inputs, load, mixed
 from mixtures import HIDDEN, MIXTURES, write_mixture
 from safetensors.torch import load_file
+from tiny import BLOCK
 from vllm.config import set_current_vllm_config
 from vllm.model_executor.model_loader.reload.inplace import reload_weights_from_iterator
 from vllm.model_executor.model_loader.utils import initialize_model
 
 import skinnygemm as sg
-
-BLOCK = "model.layers.0"
 
 
 def outputs(model):
