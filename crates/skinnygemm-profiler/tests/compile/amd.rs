@@ -84,7 +84,9 @@ fn check_instructions(source: &Source, target: &str, code: &str) -> Result<(), F
         (has_matrix_instructions(source), constant(source, "kElement") == "sg::Element::dense");
     if multiplies {
         has(&[&matrix_instruction(source, target)])?;
-        MainLoop::of(code)?.check(constant(source, "kXGroup") != "0")?;
+    }
+    if multiplies || source.entry() == "skinnygemm_simt" {
+        MainLoop::of(code)?.check(multiplies && constant(source, "kXGroup") != "0")?;
     }
     if constant(source, "kWeightVectors") == "true" {
         // A weight that is read once goes past the caches. Outside the matrix kernels, only a `Weight` does.

@@ -112,6 +112,25 @@ pub fn of_experts(target: Target) -> HashSet<Source> {
     sources
 }
 
+/// Calls whose operands are loaded element by element, and groups that no matrix instruction takes.
+pub fn of_awkward_calls(target: Target) -> skinnygemm::Result<HashSet<Source>> {
+    let (tensor, mut plans) = (|dtype, shape: &[usize]| Tensor::zeros(dtype, shape, Device::Cpu), Vec::new());
+    let values = data::tensor(&vec![0.5; 2048 * 1024], BF16, &[2048, 1024], Device::Cpu)?;
+    for (dtype, format) in [(BF16, "bf16"), (BF16, "int4"), (E4M3FN, "fp8"), (F32, "int4-g20"), (F16, "int4-g7-asym")] {
+        let weight = Weight::quantize(&values, format.parse()?)?;
+        for m in [2, 16, 512] {
+            let x = tensor(dtype, &[1024, m])?;
+            plans.push(Linear::input(x.view().transposed()).weight(&weight).out_dtype(BF16).explain(Some(target))?);
+        }
+    }
+    let (x, scales) = (tensor(I8, &[64, 1000])?, tensor(F32, &[64, 50])?);
+    let (rows, columns) = (tensor(I8, &[2048, 1000])?, tensor(I8, &[1000, 2048])?);
+    for weight in [rows.view(), columns.view().transposed()] {
+        plans.push(Linear::input(&x).weight(weight).x_scale(&scales).out_dtype(BF16).explain(Some(target))?);
+    }
+    Ok(plans.iter().flat_map(code::sources).cloned().collect())
+}
+
 /// The small kernels between the linear calls of a decoder layer.
 fn of_a_decoder(target: Target) -> skinnygemm::Result<Vec<Plan>> {
     let (tensor, explain) =

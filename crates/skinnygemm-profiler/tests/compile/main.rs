@@ -22,7 +22,7 @@ use std::collections::{BTreeMap, HashSet};
 use std::env;
 use std::process::Command;
 
-use chosen::{KINDS, chosen, of_experts, others};
+use chosen::{KINDS, chosen, of_awkward_calls, of_experts, others};
 use libtest_mimic::{Arguments, Failed, Trial};
 use sample::Set;
 use skinnygemm::internal::code::{self, Source};
@@ -61,7 +61,7 @@ fn kernels(target: Target) -> Vec<Source> {
     let kinds = KINDS.into_iter().filter(|kind| target.to_string() != "sm_89" || kind.0.is_fp8());
     let sources: HashSet<_> = if is_main(target) || target.to_string() == DATACENTER_BLACKWELL {
         let plain = kinds.flat_map(|kind| chosen(target, kind)).chain(others(target).unwrap());
-        plain.chain(of_experts(target)).collect()
+        plain.chain(of_experts(target)).chain(of_awkward_calls(target).unwrap()).collect()
     } else {
         kinds.filter(|kind| FEW_FORMATS.contains(&kind.1)).flat_map(|kind| chosen(target, kind)).collect()
     };

@@ -7,7 +7,7 @@ const CROSSING_LANES: [&str; 8] =
 /// Registers move to scratch memory, or on CDNA to the second half of the file.
 const SPILLING: [&str; 3] = ["scratch_", "buffer_", "accvgpr"];
 
-/// The loop that has matrix instructions, and no branch but its own.
+/// The loop that multiplies, and has no branch but its own.
 pub struct MainLoop<'a>(Vec<&'a str>);
 
 fn is_matrix(instruction: &str) -> bool {
@@ -50,9 +50,12 @@ impl<'a> MainLoop<'a> {
             Some(Vec::from_iter(all.iter().filter(|it| within.contains(&it.0)).map(|it| it.1)))
         });
         let mut straight = bodies.map(Self).filter(|body| body.count(|it| it.contains("branch")) == 1);
-        straight
-            .find(|it| it.matrix_instructions() > 0)
-            .ok_or_else(|| "each loop with matrix instructions branches".into())
+        straight.find(Self::multiplies).ok_or_else(|| "each loop that multiplies branches".into())
+    }
+
+    /// In the f32 kernel, only the main loop has both multiply-adds and a barrier.
+    fn multiplies(&self) -> bool {
+        self.matrix_instructions() > 0 || ["fma", "s_barrier"].iter().all(|word| self.count(|it| it.contains(word)) > 0)
     }
 
     fn count(&self, is_counted: impl Fn(&str) -> bool) -> usize {

@@ -83,85 +83,100 @@ SG_DEVICE u32 code_at(const PackArgs& args, u32 expert, u32 row, u32 column) {
   return as_bits((steps < -zero ? -zero : steps > most ? most : steps) + 0x1.8p52 + zero) & 0xff;
 }
 
-#ifndef SG_AMD
-// A thread takes a lane's share of a code tile, or else of the gap behind those.
+// A code's row and column in its strip, and its first bit in its word.
+struct CodePlace {
+  u32 row, column, bit;
+};
+
+// Word `j` of the `Packed::kLaneWords` that four words are folded into.
 template <class C>
-SG_DEVICE void pack_codes(const PackArgs& args) {
+SG_DEVICE u32 folded_word(const Vector& words, u32 j) {
+  if constexpr (!Packed<C>::kIsFolded) return words.word[j];
+  else return words.word[j] | (C::kBits == 2 ? words.word[j + 2] << 2 : words.word[3] << (3 - j) & 0x88888888);
+}
+
+// For share `number` of a strip, `place_of` says which code is the `i`th of a word, and `store_share` stores as much of
+// it as the strip has room for.
+#ifndef SG_AMD
+template <class C>
+SG_DEVICE CodePlace place_of(u32 number, u32 word, u32 i) {
   using P = Packed<C>;
-  const u64 item = own_item<C>(), shares = (args.pitch + P::kTileBytes - 1) / P::kTileBytes * kLanes,
-            strip = item / shares;
-  if (item >= args.items) return;
-  const u32 tile = item % shares / kLanes, lane = item % kLanes, strips = divide_up(args.expert_rows, kStripRows);
-  const u32 expert = strip / strips, first_row = strip % strips * kStripRows + lane / 4;
-  Vector words = {};
-  u32 high[2] = {};
-  SG_UNROLL
-  for (u32 word = 0; word < 4; word++) {
-    SG_NO_UNROLL
-    for (u32 i = 0; i < 2 * P::kPairsPerWord; i++) {
-      const u32 pair = word * P::kPairsPerWord + i / 2, bit = i / 2 * P::kWordBits + i % 2 * 16;
-      const u32 row = first_row + pair % 2 * 8, column = tile * P::kTileColumns + pair / 2 * 8 + lane % 4 * 2 + i % 2;
-      const u32 code = row < args.n && column < args.k ? code_at<C>(args, expert, row, column) : 0;
-      words.word[word] |= code % (1 << P::kWordBits) << bit;
-      high[0] |= (code >> 4 & 1) << (bit + word), high[1] |= (code >> 5 & 1) << (bit + word);
-    }
-    if constexpr (C::kCode == Type::e2m1) words.word[word] = interlock_fp4(words.word[word]);
-  }
+  const u32 lane = number % kLanes, pair = word * P::kPairsPerWord + i / 2;
+  const u32 column = number / kLanes * P::kTileColumns + pair / 2 * 8 + lane % 4 * 2 + i % 2;
+  return {lane / 4 + pair % 2 * 8, column, i / 2 * P::kWordBits + i % 2 * 16};
+}
+
+template <class C>
+SG_DEVICE void store_share(const PackArgs& args, u64 strip, u32 number, CodeTile<C> share) {
+  using P = Packed<C>;
+  const u32 tile = number / kLanes, lane = number % kLanes;
   u8* const codes = args.codes + strip * args.pitch;
   const i64 start = i64(tile) * P::kTileBytes;
   if constexpr (P::kIsFolded) {
     SG_UNROLL
     for (u32 j = 0; j < P::kLaneWords; j++) {
-      const u32 guests = C::kBits == 2 ? words.word[j + 2] << 2 : words.word[3] << (3 - j) & 0x88888888;
       const i64 at = start + (j * kLanes + lane) * 4;
-      if (at < args.pitch) store(codes + at, words.word[j] | guests);
+      if (at < args.pitch) store(codes + at, folded_word<C>(share.words, j));
     }
   } else {
+    SG_UNROLL
+    for (u32 j = 0; C::kCode == Type::e2m1 && j < 4; j++) share.words.word[j] = interlock_fp4(share.words.word[j]);
     // The order of the words in memory is its own inverse.
-    CodeTile<C> stored;
-    stored.take(words);
+    share.take(share.words);
     const i64 at = start + lane * sizeof(Vector);
-    if (at < args.pitch) store(codes + at, stored.words);
+    if (at < args.pitch) store(codes + at, share.words);
   }
+  u8* const high = args.high + strip * args.high_pitch + u64(tile) * P::kHighTileBytes;
   SG_UNROLL
   for (int bit = 0; bit < int(P::kHighBits); bit++)
-    if (tile * P::kTileColumns < args.k)
-      store(args.high + strip * args.high_pitch + u64(tile) * P::kHighTileBytes + (bit * kLanes + lane) * 4, high[bit]);
+    if (tile * P::kTileColumns < args.k) store(high + (bit * kLanes + lane) * 4, share.high[bit]);
 }
 #else
-// A thread takes a share, or as many bytes of the gap behind those.
 template <class C>
-SG_DEVICE void pack_codes(const PackArgs& args) {
+SG_DEVICE CodePlace place_of(u32 number, u32 word, u32 i) {
+  const u32 column = amd::Share<C>::column_of(number, word * 32 / Packed<C>::kWordBits + i);
+  return {number % kStripRows, column, i % 4 * 8 + i / 4 * 4};
+}
+
+template <class C>
+SG_DEVICE void store_share(const PackArgs& args, u64 strip, u32 number, const CodeTile<C>& share) {
   using P = Packed<C>;
-  const u64 item = own_item<C>(), shares = (args.pitch + P::kTileBytes - 1) / P::kTileBytes * kLanes,
-            strip = item / shares;
-  if (item >= args.items) return;
-  const u32 number = item % shares, strips = divide_up(args.expert_rows, kStripRows);
-  const u32 expert = strip / strips, row = strip % strips * kStripRows + number % kStripRows;
-  u32 words[4] = {}, high[2] = {};
-  SG_UNROLL
-  for (u32 word = 0; word < 4; word++) {
-    SG_NO_UNROLL
-    for (u32 i = 0; i < 32 / P::kWordBits; i++) {
-      const u32 column = amd::Share<C>::column_of(number, word * 32 / P::kWordBits + i), bit = i % 4 * 8 + i / 4 * 4;
-      const u32 code = row < args.n && column < args.k ? code_at<C>(args, expert, row, column) : 0;
-      words[word] |= code % (1 << P::kWordBits) << bit;
-      high[0] |= (code >> 4 & 1) << (bit + word), high[1] |= (code >> 5 & 1) << (bit + word);
-    }
-  }
   SG_UNROLL
   for (u32 j = 0; j < P::kLaneWords; j++) {
-    const u32 guests = !P::kIsFolded ? 0 : C::kBits == 2 ? words[j % 2 + 2] << 2 : words[3] << (3 - j) & 0x88888888;
     const i64 at = (i64(number) * P::kLaneWords + j) * 4;
-    if (at < args.pitch) store(args.codes + strip * args.pitch + at, words[j] | guests);
+    if (at < args.pitch) store(args.codes + strip * args.pitch + at, folded_word<C>(share.words, j));
   }
   SG_UNROLL
   for (int bit = 0; bit < int(P::kHighBits); bit++) {
     const i64 at = (i64(number) * P::kHighBits + bit) * 4;
-    if (at < args.high_pitch) store(args.high + strip * args.high_pitch + at, high[bit]);
+    if (at < args.high_pitch) store(args.high + strip * args.high_pitch + at, share.high[bit]);
   }
 }
 #endif
+
+// A thread takes a lane's share of a code tile, or as many bytes of the gap behind those.
+template <class C>
+SG_DEVICE void pack_codes(const PackArgs& args) {
+  using P = Packed<C>;
+  const u64 item = own_item<C>(), shares = (args.pitch + P::kTileBytes - 1) / P::kTileBytes * kLanes;
+  if (item >= args.items) return;
+  const u64 strip = item / shares;
+  const u32 number = item % shares, strips = divide_up(args.expert_rows, kStripRows);
+  const u32 expert = strip / strips, first_row = strip % strips * kStripRows;
+  CodeTile<C> share = {};
+  SG_UNROLL
+  for (u32 word = 0; word < 4; word++) {
+    SG_NO_UNROLL
+    for (u32 i = 0; i < 32 / P::kWordBits; i++) {
+      const CodePlace place = place_of<C>(number, word, i);
+      const u32 row = first_row + place.row, bit = place.bit;
+      const u32 code = row < args.n && place.column < args.k ? code_at<C>(args, expert, row, place.column) : 0;
+      share.words.word[word] |= code % (1 << P::kWordBits) << bit;
+      share.high[0] |= (code >> 4 & 1) << (bit + word), share.high[1] |= (code >> 5 & 1) << (bit + word);
+    }
+  }
+  store_share<C>(args, strip, number, share);
+}
 
 // A thread takes a vector of a row. All that pads the rows and the experts is zero.
 template <class C>

@@ -84,25 +84,51 @@ template <class F>
 class PatchCodes {
   using Share = amd::Share<F>;
   static constexpr u32 kSlices = kPatchColumns / 16, kShareSlices = min(Share::kTileColumns / 16, kSlices);
+  // On CDNA a share may have two patches. On RDNA it has the quartets of several lanes of a quad.
+  static constexpr u32 kPatches = divide_up(Share::kTileColumns, kPatchColumns), kQuadLanes = Share::kRun / kPatchRun;
 
-  u32 quartets[2][kSlices];
+  // Which of those are the lane's own.
+  u32 choice;
+  Share shares[2][kSlices / kShareSlices];
 
  public:
-  SG_DEVICE PatchCodes(const LinearArgs& args, u32 strip, u32 first_column, u32 lane) {
+  PatchCodes() = default;
+
+  SG_DEVICE PatchCodes(const LinearArgs& args, u32 strip, u32 first_column, u32 lane)
+      : choice(first_column / kPatchColumns % kPatches + lane % kQuadLanes) {
     SG_UNROLL
     for (u32 j = 0; j < 2 * kSlices; j += kShareSlices) {
       const u32 upper = j / kSlices, first = first_column + j % kSlices * 16 + lane % 4 * kPatchRun;
       const u64 number = Share::number_of(lane / 4 + 8 * upper, first);
-      const Share share =
+      shares[upper][j % kSlices / kShareSlices] =
           Share::template load<true>(args.weight.data + strip * args.weight.row_stride + number * Share::kBytes,
                                      args.more.high + strip * args.more.high_pitch + number * Share::kHighBytes);
-      SG_UNROLL
-      for (u32 i = 0; i < kShareSlices; i++)
-        quartets[upper][j % kSlices + i] = share.any_quartet(Share::place_of(first + 16 * i) / 4);
     }
   }
 
-  SG_DEVICE u32 at(u32 upper, u32 i) const { return quartets[upper][i / 4] >> i % 4 * 8 & 0xff; }
+  // Waits for the loads here.
+  SG_DEVICE void arrive() {
+    SG_UNROLL
+    for (u32 j = 0; j < 2 * kSlices / kShareSlices; j++) {
+      amd::await(shares[j % 2][j / 2].low);
+      if constexpr (Share::kHighBytes > 0) amd::await(shares[j % 2][j / 2].high);
+    }
+  }
+
+  SG_DEVICE u32 quartet(u32 upper, u32 slice) const {
+    const Share& share = shares[upper][slice / kShareSlices];
+    const u32 first = slice % kShareSlices * kQuadLanes;
+    u32 codes = share.quartet(first);
+    SG_UNROLL
+    for (u32 i = 1; i < kPatches * kQuadLanes; i++) {
+      // Of a plain selection the compiler would make a branch.
+      const u32 other = share.quartet(first + i * (kPatches > 1 ? kSlices : 1));
+      codes = amd::permute_bytes(other, codes, choice == i ? 0x07060504 : 0x03020100);
+    }
+    return codes;
+  }
+
+  SG_DEVICE u32 at(u32 upper, u32 i) const { return quartet(upper, i / 4) >> i % 4 * 8 & 0xff; }
 };
 #endif
 

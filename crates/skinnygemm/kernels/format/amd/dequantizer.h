@@ -64,6 +64,17 @@ SG_DEVICE u32 looked_up(u32 codes, Entry entry) {
   return permute_bytes(permute_bytes(four(12), four(8), within), permute_bytes(four(4), four(0), within), which);
 }
 
+// The f32 entry that code `i` of a quartet names, which is looked up byte by byte.
+template <Element kElement>
+SG_DEVICE float entry_of(u32 codes, u32 i) {
+  const auto byte = [&](u32 which) {
+    return looked_up(codes,
+                     [&](u32 code) { return as_bits(select_entry<Codebook<kElement>>(code)) >> 8 * which & 0xff; });
+  };
+  const u32 low = interleaved(byte(0), byte(1)).word[i / 2], high = interleaved(byte(2), byte(3)).word[i / 2];
+  return as_float(i % 2 ? select_bytes(low, high, 0x7632) : select_bytes(low, high, 0x5410));
+}
+
 // For one group of a lane's row.
 template <class C>
 class Dequantizer {

@@ -34,13 +34,12 @@ struct Share {
   Words<P::kLaneWords> low;
   Words<max(P::kHighBits, 1)> high;
 
-  // Which share of its strip has a code, and which of its codes that is.
+  // Which share of its strip has a code.
   static SG_DEVICE u32 number_of(u32 row, u32 column) {
     return column / kTileColumns * kTileShares + column % 16 / kRun * kStripRows + row;
   }
-  static SG_DEVICE u32 place_of(u32 column) { return column % kTileColumns / 16 * kRun + column % kRun; }
 
-  // The way back.
+  // The column of the code that has this place in a share.
   static SG_DEVICE u32 column_of(u32 number, u32 place) {
     return number / kTileShares * kTileColumns + place / kRun * 16 + number / kStripRows % kLaneGroups * kRun +
            place % kRun;
@@ -62,14 +61,6 @@ struct Share {
       else tile.words = {{low.word[0], low.word[1], low.word[2], low.word[3]}};
       return tile.codes(index / 2, index % 2 * 4, kEachByte);
     }
-  }
-
-  // The same for an index that is no constant, and so cannot name a register.
-  SG_DEVICE u32 any_quartet(u32 index) const {
-    u32 codes = quartet(0);
-    SG_UNROLL
-    for (u32 i = 1; i < kQuartets; i++) codes = index == i ? quartet(i) : codes;
-    return codes;
   }
 };
 

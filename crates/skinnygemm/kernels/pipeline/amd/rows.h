@@ -1,40 +1,12 @@
 // Rows of x or of a dense weight on their way to the matrix instruction: from memory to registers, and through LDS.
 #pragma once
 
-#include "format/amd/dequantizer.h"
+#include "pipeline/amd/columns.h"
 #include "pipeline/amd/operands.h"
 
 namespace sg::amd {
 
 constexpr u32 kLineBytes = 128, kLineVectors = kLineBytes / sizeof(Vector);
-
-// Loads kCount columns of a row. Unless they are `whole`, the row has only `left` from there on, and the rest are
-// zeros.
-template <Type kType, u32 kCount, Columns kColumns, bool kStreams>
-SG_DEVICE auto load_columns(const u8* p, i64 stride, bool whole, int left) {
-  constexpr u32 kSize = size_of(kType), kWords = kCount * kSize / 4;
-  constexpr u32 kAlign = kColumns == Columns::vectors ? 4 * kWords : kSize;
-  Words<kWords> words = {};
-  if constexpr (kColumns == Columns::strided) {
-    SG_UNROLL
-    for (int i = 0; i < int(kCount); i++)
-      words.word[i * kSize / 4] |= u32(load<Word<kSize>>(whole || i < left ? p + i * stride : zeros()))
-                                   << i * kSize % 4 * 8;
-  } else {
-    // A dense `Weight` is padded to whole vectors.
-    const bool exists = whole || left >= (kColumns == Columns::vectors ? 1 : int(kCount));
-    words = load_words<kWords, kAlign, kStreams>(exists ? p : zeros());
-    if (kColumns == Columns::contiguous && !exists) {
-      SG_NO_UNROLL
-      for (int i = 0; i < left; i++) {
-        const u32 bits = u32(load<Word<kSize>>(p + i * kSize)) << i * kSize % 4 * 8;
-        SG_UNROLL
-        for (u32 j = 0; j < kWords; j++) words.word[j] |= i * kSize / 4 == j ? bits : 0;
-      }
-    }
-  }
-  return words;
-}
 
 template <class C>
 SG_DEVICE constexpr bool is_resident() {
@@ -114,7 +86,7 @@ class RowCopier {
 
  public:
   static constexpr u32 kPasses = kRowPasses * To::kLines / kPassLines;
-  using Loaded = Words<kPerVector * kSize / 4>;
+  using Loaded = LoadedColumns<kFrom, kPerVector, kColumns>;
 
   // `start(i)` gives the address of row `i`.
   template <class Start>
@@ -128,11 +100,12 @@ class RowCopier {
   SG_DEVICE Loaded fetch(u32 pass, u32 step, bool whole) const {
     const u32 column = step * C::kStep, within = first_column(index_of(pass));
     const u8* from = rows[pass % kRowPasses] + column * stride + within * stride;
-    return load_columns<kFrom, kPerVector, kColumns, false>(from, stride, whole, columns_left - column - within);
+    return Loaded::template load<false>(from, stride, whole, columns_left - column - within);
   }
 
-  SG_DEVICE void put(u32 base, u32 pass, Loaded loaded) const {
-    if constexpr (kFrom != kTo) await(loaded);
+  SG_DEVICE void put(u32 base, u32 pass, Loaded columns) const {
+    if constexpr (kFrom != kTo || Loaded::kIsStrided) columns.arrive();
+    const auto loaded = columns.joined();
     Words<4> vector;
     SG_UNROLL
     for (u32 i = 0; i < 4; i++) {

@@ -177,6 +177,7 @@ SG_DEVICE const u8* dense_row(const LinearArgs& args, u32 first_strip, u32 exper
 template <class C>
 class FoldedLoader {
   using O = Operands<C>;
+  using Run = LoadedColumns<C::kCode, C::kRun, C::kWeightColumns>;
   static constexpr u32 kSize = size_of(C::kCode);
 
   const int columns_left;
@@ -199,8 +200,9 @@ class FoldedLoader {
     SG_UNROLL
     for (u32 j = 0; j < O::kRowSets * Row::kVectors; j++) {
       const u32 set = j / Row::kVectors, column = step * C::kStep, within = j % Row::kVectors * O::kParts * C::kRun;
-      ring[stage][set].vectors[j % Row::kVectors] = load_columns<C::kCode, C::kRun, C::kWeightColumns, true>(
-          starts[set] + u64(column) * kSize + within * kSize, kSize, whole, columns_left - column - within);
+      const u8* from = starts[set] + u64(column) * kSize + within * kSize;
+      ring[stage][set].vectors[j % Row::kVectors] =
+          Run::template load<true>(from, kSize, whole, columns_left - column - within).words;
     }
   }
 

@@ -44,23 +44,17 @@ class XCopier {
     return tile.x_row(args, min(token, tile.tokens(args) - 1));
   }
 
-  // A branch on the type would wait for the load. So it takes the aligned word that has the scale, and notes where.
+  // It is kept in the first two words of a pass.
   SG_DEVICE typename Values::Loaded fetch_scale(u32 pass, u32 step) const {
     const u32 column = min(step * C::kStep + own_scale(pass) / kTokens * C::kSpan, k - 1);
-    // Joined with the sum, the product would read a register that it does not need, and wait if that is being loaded.
-    i64 offset = column / max(C::kXGroup, 1) * scales.column_stride;
-    await(offset);
-    const u8* at = scale_rows[pass] + offset;
-    return {{load<u32>(at - u64(at) % 4), u32(u64(at))}};
+    const LoadedScale scale = LoadedScale::load(scales, scale_rows[pass], column / max(C::kXGroup, 1));
+    return {{{scale.word, scale.address}}};
   }
 
   SG_DEVICE void put_scale(u32 base, u32 pass, const typename Values::Loaded& loaded) const {
-    const Type type = scales.type;
-    const u32 bits = not_hoisted(loaded.word[0]) >> loaded.word[1] % 4 * 8;
-    const float of_f16 = to_float<Type::f16>(bits), of_e8m0 = to_float<Type::e8m0>(bits);
-    const float of_rest = as_float(bits << (type == Type::bf16 ? 16 : 0));
+    const float scale = LoadedScale{loaded.words.word[0], loaded.words.word[1]}.value(scales.type);
     const u32 at = C::Smem::XScales::offset(0, own_scale(pass) / kTokens, own_scale(pass) % kTokens);
-    write_lds({base + at, kScalesAt}, type == Type::f16 ? of_f16 : type == Type::e8m0 ? of_e8m0 : of_rest);
+    write_lds({base + at, kScalesAt}, scale);
   }
 
  public:
@@ -89,6 +83,12 @@ class XCopier {
     else put_scale(base, pass - Values::kPasses, loaded);
   }
 
+  // Takes what was fetched before the main loop. See `LoadedColumns::arrive`.
+  static SG_DEVICE void start(Loaded (&loaded)[kPasses]) {
+    SG_UNROLL
+    for (u32 pass = 0; Loaded::kIsStrided && pass < Values::kPasses; pass++) loaded[pass].arrive();
+  }
+
   static SG_DEVICE XStep<C> step_at(u32 base) { return {base, base + kScalesAt}; }
 };
 
@@ -111,7 +111,10 @@ class WaveX {
     for (u32 pass = 0; pass < Copier::kPasses; pass++) ring[stage][pass] = copier.fetch(pass, step, whole);
   }
 
-  SG_DEVICE void start() {}
+  SG_DEVICE void start() {
+    SG_UNROLL
+    for (auto& stage : ring) Copier::start(stage);
+  }
 
   SG_DEVICE XStep<C> take(u32 stage, u32, u32 next, bool refills) {
     sync_warp();
@@ -140,7 +143,7 @@ class BlockX {
   SG_DEVICE void fetch(u32 stage, u32 step, bool whole) { buffer.fetch(stage, step, whole); }
 
   // The last step of an earlier chain was in the other buffer.
-  SG_DEVICE void start() { buffer.pass_on(0, at(0), 0, false); }
+  SG_DEVICE void start() { buffer.pass_on(0, at(0), 0, false), Copier::start(buffer.loaded[1]); }
 
   SG_DEVICE XStep<C> take(u32 stage, u32, u32 next, bool refills) {
     sync_lds();

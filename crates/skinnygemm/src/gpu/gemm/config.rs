@@ -180,6 +180,12 @@ constants! {
         kShrinks: bool,
     }
 
+    /// What that adds on AMD's GPUs.
+    pub(crate) struct AmdSimtConstants {
+        /// Whether the rows of x are whole, aligned vectors of 16 bytes.
+        kXVectors: bool,
+    }
+
     /// The kernels around a BLAS call.
     pub(crate) struct PanelConstants {
         kWarps: u32,

@@ -1,9 +1,9 @@
 //! The configurations of the SIMT kernel, which multiplies in f32.
 
-use super::config::SimtConstants;
+use super::config::{AmdSimtConstants, SimtConstants};
 use super::launcher::{Launch, Tiling};
 use super::mainloop::Mainloop;
-use super::requirements::{has_tiny_global_scale, require_contiguous_weight};
+use super::requirements::{has_tiny_global_scale, require_contiguous_weight, weight_has_vectors};
 use super::scheduler::{Raster, Schedule};
 use super::shared_layout::{Memory, PATCH_COLUMNS, SharedLayout};
 use crate::jit::{Region, Source};
@@ -46,7 +46,8 @@ impl Simt {
 
     pub(crate) fn all(problem: &Problem, gpu: Gpu) -> Result<Vec<Self>, String> {
         require_contiguous_weight(problem)?;
-        let whole = TOKENS.into_iter().find(|&tokens| tokens as usize >= problem.busy_tokens()).unwrap_or(u32::MAX);
+        let wanted = problem.busy_tokens().min(Self::most_tokens(problem, gpu));
+        let whole = TOKENS.into_iter().find(|&tokens| tokens as usize >= wanted).unwrap_or(u32::MAX);
         let counts = TOKENS.into_iter().filter(|&tokens| tokens == whole || (16..whole).contains(&tokens));
         let is_wanted = |it: &Self| match problem.invariant {
             true => it.split == FIXED_SPLIT,
@@ -54,6 +55,18 @@ impl Simt {
         };
         let all = counts.flat_map(|tokens| SPLITS.map(|split| Self { problem: *problem, gpu, tokens, split }));
         Ok(all.filter(|it| is_wanted(it) && it.memory().bytes <= gpu.block_shared_bytes(1)).collect())
+    }
+
+    /// On AMD the next step waits in registers, beside the sums. Single elements take one each, and so do the scales of
+    /// groups that end within a lane's run of four columns.
+    fn most_tokens(problem: &Problem, gpu: Gpu) -> usize {
+        let of_weight = problem.weight.format().and_then(|format| format.group_size());
+        let has_vectors = problem.x.has_whole_vectors(problem.k) && weight_has_vectors(problem);
+        match gpu.is_amd() {
+            true if [of_weight, problem.x_group].into_iter().flatten().any(|size| size % 4 != 0) => 4,
+            true if !has_vectors || problem.x_group.is_some() => 16,
+            _ => usize::MAX,
+        }
     }
 
     pub(crate) fn step(&self) -> u32 {
@@ -81,7 +94,10 @@ impl Tiling for Simt {
     fn launch(&self) -> Launch {
         let (chunk, shrinks) = (self.tokens.min(CHUNK_TOKENS), has_tiny_global_scale(&self.problem));
         let own = SimtConstants { kWarps: WARPS, kStripWarps: self.split, kChunkTokens: chunk, kShrinks: shrinks };
-        let source = Source::new("gemm/simt.h", "simt", "GemmArgs", WARPS).with(own);
+        let mut source = Source::new("gemm/simt.h", "simt", "GemmArgs", WARPS).with(own);
+        if self.gpu.is_amd() {
+            source = source.with(AmdSimtConstants { kXVectors: self.problem.x.has_whole_vectors(self.problem.k) });
+        }
         Launch::new(source, &self.problem, self.schedule(), self.memory())
     }
 }

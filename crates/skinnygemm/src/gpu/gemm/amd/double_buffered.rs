@@ -69,7 +69,8 @@ impl DoubleBuffered {
     fn registers(&self) -> u32 {
         let engine = &self.engine;
         let sums = engine.row_sets() * engine.fragments() * engine.results();
-        let of_loop = engine.registers() + 7 * engine.x_passes(self.waves) + if self.chains > 1 { sums } else { 0 };
+        let of_x = engine.x_passes(self.waves) * (engine.x_pass_registers() + 3);
+        let of_loop = engine.registers() + of_x + if self.chains > 1 { sums } else { 0 };
         (of_loop + if engine.stages_weight() { 12 } else { 28 }).max(sums + 96)
     }
 

@@ -179,6 +179,11 @@ impl Engine {
         (self.x_bytes() / VECTOR_BYTES).div_ceil(threads) + scales.div_ceil(threads)
     }
 
+    /// The registers that one of those fills. Strided elements have one each.
+    pub(super) fn x_pass_registers(&self) -> u32 {
+        VECTOR_BYTES / if self.mainloop.problem.x.has_contiguous_rows() { 4 } else { self.x_size() }
+    }
+
     /// A little more than a thread needs in order not to spill, beside those that bring x: its sums, the weights in
     /// flight, the operands of a batch, and what the format adds.
     pub(super) fn registers(&self) -> u32 {

@@ -161,7 +161,7 @@ impl Skinny {
     fn registers(&self) -> u32 {
         let (engine, problem) = (&self.engine, &self.engine.mainloop.problem);
         let of_x = match self.resident {
-            None => engine.x_passes(1) * (4 * engine.stages + 3),
+            None => engine.x_passes(1) * (engine.x_pass_registers() * engine.stages + 3),
             Some(_) => 8,
         };
         // All of a resident x that a thread stages at once waits beside the first weights.
