@@ -53,9 +53,11 @@ def test_act_order(device):
     x = torch.eye(256, device=device)[1].half()
     assert (sg.linear(x, weight).item(), weight.format.act_order) == (2, True)
     assert weight.dequantize().tolist() == [[1, 2] * 128]
-    assert "order of the weight's groups" in sg.explain(sg.linear, x, weight).copies[0]
+    # For a few tokens, a GPU's kernel would gather x itself.
+    many = x.repeat(64, 1)
+    assert "order of the weight's groups" in sg.explain(sg.linear, many, weight).copies[0]
     with pytest.raises(sg.ArgumentError, match="strict forbids"):
-        sg.linear(x, weight, strict=True)
+        sg.linear(many, weight, strict=True)
     assert not sg.Weight.from_codes(codes, "int4", np.ones((1, 2)), group_index=np.sort(index)).format.act_order
 
 
@@ -89,7 +91,8 @@ def test_quantize_x_is_dynamic_quantize_and_then_linear(device, name):
     y = sg.linear(x, weight, quantize_x=name)
     assert torch.equal(y, sg.linear(codes, weight, x_scale=scales, out_dtype=torch.float16))
     assert 0 < (y - sg.linear(x, weight)).float().norm() / y.float().norm() < 0.05
-    assert sg.explain(sg.linear, x, weight, quantize_x=name).copies[0].startswith("x, quantized to")
+    # For a few tokens, a GPU's kernel would quantize x itself.
+    assert sg.explain(sg.linear, x.repeat(20, 1), weight, quantize_x=name).copies[0].startswith("x, quantized to")
 
 
 def test_bytes_get_the_8_bit_instructions_where_they_exist():

@@ -83,7 +83,7 @@ def test_a_hook_or_another_forward_on_any_module_that_runs_is_noticed(kind):
         for register in (module.register_forward_hook, module.register_forward_pre_hook):
             with register(lambda *_: None):
                 assert sg.torch.generate_path(model).reason == f"{repr(name) if name else 'the model'} has a hook"
-        module.forward = module.forward
+        module.forward = functools.partial(module.forward)
         assert not sg.torch.generate_path(model).is_fast, name
         del module.forward
     assert sg.torch.generate_path(model).is_fast

@@ -13,7 +13,7 @@ import torch
 from torch.nn import functional
 
 from skinnygemm import _core
-from skinnygemm.torch import _blocks
+from skinnygemm.torch import _blocks, _hub_kernels
 from skinnygemm.torch._contents import CPU
 
 # The attributes that an activation is made of.
@@ -137,7 +137,8 @@ def fused_activation(module: torch.nn.Module) -> str | None:
     # The columns vary independently, so that halves and interleaved columns give different results.
     values = torch.cat([triples, 0.7 * triples[:, 2:].roll(5, 0)], 1)
     try:
-        theirs = activate(module, values.clone()).double()
+        with _hub_kernels.set_aside(module):
+            theirs = activate(module, values.clone()).double()
     except Exception:
         # It needs the layer's own width, type or device, as none of ours does.
         return None

@@ -13,6 +13,7 @@ from skinnygemm._errors import ArgumentTypeError
 from skinnygemm.torch import _expert_kinds, _expert_operators, _expert_state, _offload, _stacks
 from skinnygemm.torch._contents import CPU
 from skinnygemm.torch._expert_kinds import is_hooked
+from skinnygemm.torch._hub_kernels import keeps_its_forward
 from skinnygemm.torch._module import PackedModule
 from skinnygemm.torch._tensor import PackedTensor, format_of
 
@@ -79,7 +80,8 @@ class Experts(PackedModule, _MixedIn):
         first, second = self._projections
         curve = self._modules.get("act_fn")
         is_mixed = _stacks.members(self, first) or _stacks.members(self, second)
-        if self.activation is None or is_mixed or (curve is not None and is_hooked(curve)):
+        is_edited = curve is not None and (is_hooked(curve) or not keeps_its_forward(curve))
+        if self.activation is None or is_mixed or is_edited:
             return self._run_in_steps(x, ids, weights, on_input)
         return _expert_operators.experts(
             x,

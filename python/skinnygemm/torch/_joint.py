@@ -11,6 +11,7 @@ from torch.nn.modules import module as _modules
 from skinnygemm import _core
 from skinnygemm._errors import ArgumentError
 from skinnygemm.torch import _contents, _operator, _views
+from skinnygemm.torch._hub_kernels import keeps_its_forward
 from skinnygemm.torch._linear import Linear, autocast, is_quantized
 from skinnygemm.torch._module import needs_operator
 from skinnygemm.torch._tensor import PackedTensor
@@ -26,8 +27,8 @@ def has_global_hooks() -> bool:
 
 
 def is_untouched(module: Any) -> bool:
-    """Whether a call of it would run the ``forward`` of its class, and no hook of its own."""
-    return len(module._forward_hooks) + len(module._forward_pre_hooks) == 0 and "forward" not in module.__dict__
+    """Whether a call of it would compute what its class does, and run no hook of its own."""
+    return len(module._forward_hooks) + len(module._forward_pre_hooks) == 0 and keeps_its_forward(module)
 
 
 def obstacle(layers: list[Any]) -> str | None:

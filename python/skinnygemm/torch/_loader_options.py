@@ -13,7 +13,7 @@ from skinnygemm.torch._contents import CPU
 from skinnygemm.torch._tensor import FLOATS, torch_device
 
 _FOR_THE_HUB = ("revision", "token", "cache_dir", "local_files_only", "force_download")
-_FOR_THE_MODEL = ("attn_implementation", "experts_implementation", "generation_config")
+_FOR_THE_MODEL = ("attn_implementation", "experts_implementation", "generation_config", "use_kernels")
 _FOR_PLACING = ("max_memory", "offload_folder", "offload_buffers")
 # Whatever these say, code that comes with a model is never run, and no pickle is read.
 _WITHOUT_EFFECT = ("trust_remote_code", "low_cpu_mem_usage", "use_safetensors", "weights_only")

@@ -11,6 +11,7 @@ import torch
 
 from skinnygemm._errors import Error
 from skinnygemm.torch import _fusions
+from skinnygemm.torch._hub_kernels import keeps_its_forward
 
 # Where the package `kernels` is installed, transformers has it wrap some of its functions.
 _PACKAGES = ("transformers", "torch", "skinnygemm", "kernels")
@@ -48,7 +49,7 @@ def edit_of(module: torch.nn.Module) -> str | None:
             return "has a hook"
     if "_norm" in own:
         return "has a _norm of its own"
-    if "forward" in own:
+    if "forward" in own and not keeps_its_forward(module):
         is_fused = isinstance(own["forward"], partial) and own["forward"].func.__module__ == _fusions.__name__
         if not is_fused:
             return "is placed by accelerate" if "_hf_hook" in own else "has a forward of its own"
