@@ -65,7 +65,7 @@ def quantized_on_load(folder):
 
 def loaded_by_us(folder):
     patched(folder).save_pretrained(folder / "packed")
-    return sg.torch.from_pretrained(folder / "packed")
+    return sg.torch.from_pretrained(folder / "packed", use_kernels=True)
 
 
 @pytest.mark.parametrize("kind", ["llama", "qwen3_moe"])
@@ -82,10 +82,10 @@ def test_generate_stays_fast_and_activations_fused(tmp_path, kind, way_in):
         assert not CALLS
 
 
-def test_a_pickle_stays_fast_and_our_loader_can_leave_the_kernels_out(tmp_path):
+def test_a_pickle_stays_fast_and_our_loader_fetches_no_kernel_unasked(tmp_path):
     dense().save_pretrained(tmp_path)
     assert_agree(pickle.loads(pickle.dumps(loaded_by_us(tmp_path))), INPUTS)
-    assert "forward" not in vars(sg.torch.from_pretrained(tmp_path / "packed", use_kernels=False).model.norm)
+    assert "forward" not in vars(sg.torch.from_pretrained(tmp_path / "packed").model.norm)
 
 
 def test_it_compiles_whole(tmp_path):

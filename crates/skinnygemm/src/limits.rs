@@ -1,4 +1,7 @@
-//! The sizes past which a call is refused.
+//! The sizes past which a call is refused, or computed otherwise.
+
+/// The contract lets a weight, or the terms of a sum over experts, be rounded to 16 bits only above this M.
+pub(crate) const MOST_EXACT_TOKENS: usize = 16;
 
 /// The largest M, N or K. Kernels count rows and columns in 32 bits; byte offsets have 64.
 pub(crate) const MOST_SIZE: usize = 1 << 30;

@@ -42,6 +42,8 @@ class Options:
         older_dtype, self.device_map = options.pop("torch_dtype", None), options.pop("device_map", None)
         self.dtype, self.subfolder = _dtype(older_dtype if dtype is None else dtype), options.pop("subfolder", "")
         self.hub, self.model, self.placing = (_take(options, it) for it in (_FOR_THE_HUB, _FOR_THE_MODEL, _FOR_PLACING))
+        # On a GPU, transformers would download code from the Hub and run it, even for a local file.
+        self.model.setdefault("use_kernels", False)
         _take(options, _WITHOUT_EFFECT)
         self.quantization_config = options.pop("quantization_config", None)
         self.gguf_file = options.pop("gguf_file", None)

@@ -7,7 +7,7 @@
 //! `SKINNYGEMM_TEST_OLD_NVRTC` names the folder of an NVRTC from the start of CUDA 12. With that, kernels must only
 //! compile.
 //!
-//! The core [set](sample) has every pair of a kernel's constants, and every constant on every main target. Each
+//! The core [set](sample) goes through every pair of a kernel's constants, and every constant on every main target. Each
 //! other target has the instructions of a main one, and has one kernel of each family there.
 
 mod amd;
@@ -35,8 +35,8 @@ const DATACENTER_BLACKWELL: &str = "sm_100";
 /// The weights of the problems for the other targets.
 const FEW_FORMATS: [&str; 3] = ["int4-g32-asym", "f16", "fp8-b128-sf32"];
 const KERNELS_PER_TEST: usize = 10;
-/// AMD's core set takes this many commits to go through. Its checks of speed run on each.
-const AMD_TURNS: usize = 3;
+/// A commit has one in so many of a main target's core tests, and all of AMD's checks of speed.
+const TURNS: usize = 4;
 /// Names the target for which this program was started by [`in_own_process`].
 const WORKER: &str = "SKINNYGEMM_TEST_WORKER";
 const OLD_NVRTC: &str = "SKINNYGEMM_TEST_OLD_NVRTC";
@@ -164,13 +164,11 @@ fn main() {
     let all: Vec<_> = targets.map(|target| (target, kernels(target))).collect();
     let settings = all.iter().flat_map(|(target, kernels)| kernels.iter().map(|source| settings(*target, source)));
     let mut is_core = pairwise::needed(&settings.collect::<Vec<_>>()).into_iter();
-    let is_due = |name: &str, turn: usize| {
-        let is_shared_out = MAIN_AMD_TARGETS.iter().any(|it| name.starts_with(it)) && !name.contains("speed");
-        name.contains("::core_") && (!is_shared_out || turn.is_multiple_of(AMD_TURNS))
-    };
     let of_target = |(target, kernels): &(Target, Vec<Source>)| {
-        let trials = trials(*target, kernels, &mut is_core);
-        Set::chosen(&arguments).select(trials, *target, is_due)
+        let is_due = |name: &str, turn: usize| {
+            name.contains("::core_") && (!is_main(*target) || name.contains("speed") || turn.is_multiple_of(TURNS))
+        };
+        Set::chosen(&arguments).select(trials(*target, kernels, &mut is_core), *target, is_due)
     };
     let planted = Trial::test("planted_faults_in_a_main_loop", || Ok(main_loop::catches_planted_faults()?));
     libtest_mimic::run(&arguments, all.iter().flat_map(of_target).chain([planted]).collect()).exit();

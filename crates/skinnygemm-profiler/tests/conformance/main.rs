@@ -29,30 +29,35 @@ const CONFIGURATION_SHARES: usize = 7;
 const AMD_MODELS: [&str; 6] = ["gfx90a", "gfx942", "gfx950", "gfx1100", "gfx1151", "gfx1201"];
 /// In the core set, one model with waves of 64 lanes and one with waves of 32 run every kind of test.
 const WHOLE_AMD_MODELS: [&str; 2] = ["gfx942", "gfx1100"];
-/// The others run these, which reach what sets them apart: their matrix instructions and banks, and their flavour of FP8.
+/// The others run half of these, which reach what sets them apart: their matrix instructions and banks, and their flavour
+/// of FP8.
 const AMD_DIFFERENCES: [&str; 6] =
     ["instructions", "residents", "magnitudes", "casts_from_f32", "casts_from_e4m3", "casts_from_e5m2"];
 /// These come in long series that reach the same code in other combinations. Of each, the core set has one test in so
 /// many on the model of sm_90a, and on the others. The commit decides which.
-const SERIES: [(&str, [usize; 2]); 18] = [
-    ("formats", [1, 3]),
+const SERIES: [(&str, [usize; 2]); 22] = [
+    ("formats", [1, 5]),
     ("floats", [1, 4]),
-    ("activations", [1, 3]),
-    ("narrow_faults", [1, 3]),
-    ("prologues", [1, 2]),
-    ("dynamic_quantize", [1, 3]),
-    ("configurations", [4, 4]),
-    ("pairs", [2, 5]),
-    ("known_faults", [2, 5]),
-    ("specialized", [3, 3]),
-    ("peer_shapes", [3, 9]),
-    ("narrow_shapes", [2, 6]),
-    ("random", [2, 4]),
-    ("casts", [2, 4]),
+    ("activations", [2, 4]),
+    ("folded", [2, 4]),
+    ("teams", [4, 4]),
+    ("instructions", [1, 2]),
+    ("narrow_codes", [3, 4]),
+    ("narrow_faults", [3, 5]),
+    ("prologues", [2, 4]),
+    ("dynamic_quantize", [2, 4]),
+    ("configurations", [7, 13]),
+    ("pairs", [5, 11]),
+    ("known_faults", [5, 10]),
+    ("specialized", [6, 6]),
+    ("peer_shapes", [9, 9]),
+    ("narrow_shapes", [3, 6]),
+    ("random", [4, 6]),
+    ("casts", [3, 7]),
     ("packing", [2, 2]),
-    ("expert_formats", [2, 16]),
-    ("expert_random", [2, 5]),
-    ("expert_configurations", [2, 3]),
+    ("expert_formats", [5, 18]),
+    ("expert_random", [5, 5]),
+    ("expert_configurations", [5, 5]),
 ];
 /// The core set under qemu: each kernel with each format and type, and one test of each other operation.
 const UNDER_QEMU: [&str; 10] = [
@@ -352,15 +357,17 @@ fn element_trials(Subject { device, present, random_cases, thinning, .. }: Subje
 
 fn is_core(target: Target, name: &str, turn: usize) -> bool {
     let test = name.rsplit("::").next().unwrap_or(name);
-    let starts: &[&str] = match &*target.to_string() {
-        _ if !target.is_gpu() => &UNDER_QEMU,
-        model if model.starts_with("gfx") && !WHOLE_AMD_MODELS.contains(&model) => &AMD_DIFFERENCES,
+    let is_among = |starts: &[&str]| starts.iter().any(|start| test.starts_with(start));
+    match &*target.to_string() {
+        _ if !target.is_gpu() => is_among(&UNDER_QEMU),
+        model if model.starts_with("gfx") && !WHOLE_AMD_MODELS.contains(&model) => {
+            is_among(&AMD_DIFFERENCES) && turn.is_multiple_of(2)
+        }
         model => {
             let series = SERIES.iter().find(|series| test.starts_with(series.0));
-            return series.is_none_or(|(_, one_in)| turn.is_multiple_of(one_in[usize::from(model != "sm_90a")]));
+            series.is_none_or(|(_, one_in)| turn.is_multiple_of(one_in[usize::from(model != "sm_90a")]))
         }
-    };
-    starts.iter().any(|start| test.starts_with(start))
+    }
 }
 
 fn main() {

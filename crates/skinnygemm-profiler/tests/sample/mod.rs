@@ -1,8 +1,8 @@
-//! Which of the tests run for a target that is not there. All of them take most of an hour.
+//! Which of the tests run for a target that is not there. All of them take about two hours.
 //!
 //! `SKINNYGEMM_TEST_SET` is one of these. The other tests are reported as ignored.
 //!
-//! - `sample`, the default: one test in 24. `SKINNYGEMM_TEST_ROTATION`, a number, says which.
+//! - `sample`, the default: one test in 64. `SKINNYGEMM_TEST_ROTATION`, a number, says which.
 //! - `core`: those that CI runs on every commit.
 //! - `all`, which a filter and `SKINNYGEMM_TEST_FULL` imply.
 
@@ -11,7 +11,7 @@ use std::env;
 use libtest_mimic::{Arguments, Trial};
 use skinnygemm::Target;
 
-const ONE_IN: usize = 24;
+const ONE_IN: usize = 64;
 
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub enum Set {

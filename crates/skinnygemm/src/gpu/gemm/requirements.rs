@@ -1,12 +1,10 @@
 //! What the GEMM kernels ask of a problem, with the reason that a plan gives where it does not hold.
 
 use crate::dtype::DType;
+use crate::limits::MOST_EXACT_TOKENS;
 use crate::ops::{MatrixClass, Operation, Problem, WeightClass};
 use crate::target::Gpu;
 use crate::weight::{Element, STRIP_ROWS};
-
-/// The contract lets a weight be rounded to 16 bits only above this M.
-const MOST_EXACT_TOKENS: usize = 16;
 
 pub(crate) fn require_products(problem: &Problem) -> Result<(), String> {
     if problem.is_empty() || problem.k == 0 { Err("the problem has no products".into()) } else { Ok(()) }

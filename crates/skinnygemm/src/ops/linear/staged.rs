@@ -8,6 +8,7 @@ use super::routed::{GPU_ROW_UNIT, Routed};
 use super::scales::Factor;
 use crate::dtype::DType;
 use crate::error::Result;
+use crate::limits::MOST_EXACT_TOKENS;
 use crate::target::Target;
 use crate::tensor::{Device, Dims, View};
 use crate::weight::{Format, Scaling};
@@ -97,8 +98,6 @@ impl Problem {
     /// A routed problem, for kernels that read and write rows that are sorted by expert. What belongs to a sum over the
     /// experts is then left to the launch that combines those.
     pub(crate) fn into_sorted(self, target: Target) -> Self {
-        /// The contract lets terms be rounded only above this M.
-        const MOST_EXACT_TOKENS: usize = 16;
         let routed @ Routed { routes, result, .. } = self.routed.expect("the problem is routed");
         let may_round = target.is_gpu() && self.m > MOST_EXACT_TOKENS && !self.invariant;
         let (rows, terms) = (
