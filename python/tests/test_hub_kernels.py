@@ -88,6 +88,22 @@ def test_a_pickle_stays_fast_and_our_loader_fetches_no_kernel_unasked(tmp_path):
     assert "forward" not in vars(sg.torch.from_pretrained(tmp_path / "packed").model.norm)
 
 
+def test_flash_attention_from_the_hub_leaves_generate_fast(tmp_path, monkeypatch):
+    def unused(*args, **kwargs):
+        raise AssertionError("our loop has its own attention")
+
+    kernel = types.SimpleNamespace(
+        flash_attn_func=unused, flash_attn_varlen_func=unused, flash_attn_with_kvcache=unused
+    )
+    monkeypatch.setattr(hub_kernels, "get_kernel", lambda *args, **kwargs: kernel)
+    dense().save_pretrained(tmp_path)
+    model = transformers.AutoModelForCausalLM.from_pretrained(tmp_path, attn_implementation="flash_attention_2")
+    twin = transformers.AutoModelForCausalLM.from_pretrained(tmp_path)
+    assert model.config._attn_implementation.startswith("kernels-community/")
+    sg.torch.patch(model)
+    assert torch.equal(*(it.generate(**INPUTS, max_new_tokens=4) for it in (model, twin)))
+
+
 def test_it_compiles_whole(tmp_path):
     dense("qwen3_moe").save_pretrained(tmp_path)
     model = patched(tmp_path)

@@ -8,6 +8,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from transformers import modeling_flash_attention_utils
 from transformers.modeling_utils import ALL_ATTENTION_FUNCTIONS
 
 from skinnygemm import _core
@@ -21,8 +22,10 @@ from skinnygemm.torch._linear import Linear
 from skinnygemm.torch._module import PackedModule
 from skinnygemm.torch._tensor import FLOATS, PackedTensor
 
+# Where FlashAttention is not installed, transformers takes a kernel from the Hub, and that kernel's name.
+_FLASH_FROM_THE_HUB = getattr(modeling_flash_attention_utils, "FLASH_ATTN_KERNEL_FALLBACK", {}).values()
 # These compute the same.
-_ATTENTIONS = ("eager", "sdpa", "flex_attention", "flash_attention_2", "flash_attention_3")
+_ATTENTIONS = ("eager", "sdpa", "flex_attention", *(f"flash_attention_{it}" for it in (2, 3, 4)), *_FLASH_FROM_THE_HUB)
 # The methods that transformers' loop would call, beside `forward`.
 _OF_THE_LOOP = (
     "prepare_inputs_for_generation",
