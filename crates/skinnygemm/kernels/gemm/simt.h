@@ -22,7 +22,7 @@ template <class C>
 class SimtTile {
   using S = typename C::Smem;
   static constexpr u32 kThreads = SimtStep<C>::kThreads, kStrips = C::kWarps / C::kStripWarps;
-  static constexpr u32 kRows = kStrips * kStripRows;
+  static constexpr u32 kRows = kStrips * kStripRows, kTogether = SimtLoader<C>::kTokensTogether;
 
   const LinearArgs& args;
   const u32 first_output, first_token, tokens, expert, thread, lane, own_strip, own_patch;
@@ -43,14 +43,20 @@ class SimtTile {
       const Patch patch = loader.take(first_column);
       loader.sync();
       SG_UNROLL
-      for (u32 token = 0; token < C::kTileTokens; token++) {
+      for (u32 start = 0; start < C::kTileTokens; start += kTogether) {
         SG_UNROLL
         for (u32 first = 0; first < kPatchValues; first += 4) {
-          const auto x = loader.read_x(token, own_patch * kPatchColumns + lane % 4 * 4, first * 4);
           SG_UNROLL
-          for (u32 j = 0; j < 8; j++)
-            sums[token][j % 2] = fma(patch.value[j % 2][first + j / 2], as_float(x.word[j / 2]), sums[token][j % 2]);
+          for (u32 i = 0; i < kTogether; i++) {
+            float(&own)[2] = sums[start + i];
+            const auto x = loader.read_x(start + i, own_patch * kPatchColumns + lane % 4 * 4, first * 4);
+            SG_UNROLL
+            for (u32 j = 0; j < 8; j++)
+              own[j % 2] = fma(patch.value[j % 2][first + j / 2], as_float(x.word[j / 2]), own[j % 2]);
+          }
         }
+        SG_UNROLL
+        for (u32 i = 0; i < kTogether; i++) loader.finish(sums[start + i]);
       }
       loader.sync();
     }

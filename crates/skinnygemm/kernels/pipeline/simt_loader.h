@@ -76,6 +76,9 @@ class SimtLoader {
   }
 
  public:
+  // The tokens whose multiply-adds take turns.
+  static constexpr u32 kTokensTogether = 1;
+
   // The warp has patch `own_patch` of each step of a strip.
   SG_DEVICE SimtLoader(const LinearArgs& args, u32 first_token, u32 expert, u32 strip, u32 own_patch)
       : args(args), first_token(first_token), expert(expert), strip(strip), own_patch(own_patch) {}
@@ -94,6 +97,9 @@ class SimtLoader {
   }
 
   static SG_DEVICE void sync() { sync_block(); }
+
+  // Is called when a token's sums have all their terms of the step.
+  static SG_DEVICE void finish(float (&)[2]) {}
 
   // The four values of a token from a place of the step on. They lie `first` past the lane's `own`.
   static SG_DEVICE Vector read_x(u32 token, u32 own, u32 first) {

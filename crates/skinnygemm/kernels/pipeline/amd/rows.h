@@ -75,7 +75,9 @@ class RowCopier {
   // A vector in memory is scattered over several in LDS if the runs are shorter than that.
   static constexpr u32 kPieces = divide_up(kPerVector, C::kRun);
 
-  const u32 thread = thread_index() % kThreads, row = thread / kLineVectors % kPassRows;
+  // A block that lists pairs has several work tiles, and would keep every address from one to the next.
+  const u32 thread = (kListsPairs<C> ? not_hoisted(thread_index()) : thread_index()) % kThreads;
+  const u32 row = thread / kLineVectors % kPassRows;
   const u32 index = thread / kLineVectors / kPassRows % kPassLines * kLineVectors + thread % kLineVectors;
   const i64 stride;
   const int columns_left;

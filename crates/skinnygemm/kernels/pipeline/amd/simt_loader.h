@@ -192,6 +192,9 @@ class SimtLoader {
   float shrinks[2];
 
  public:
+  // On CDNA both sums of a token are one instruction, which cannot follow itself at once.
+  static constexpr u32 kTokensTogether = min(C::kTileTokens, 2u);
+
   SG_DEVICE SimtLoader(const LinearArgs& args, u32 first_token, u32 expert, u32 strip, u32 own_patch)
       : own_columns(own_patch * kPatchColumns), weight(args, thread, expert, strip), x(args, thread, first_token) {
     SG_UNROLL
@@ -221,6 +224,13 @@ class SimtLoader {
   }
 
   static SG_DEVICE void sync() { sync_lds(); }
+
+  // The compiler would otherwise put the multiply-adds behind the barrier, and spill all of x that waits for them.
+  static SG_DEVICE void finish(float (&sums)[2]) {
+    Words<2> both = {{as_bits(sums[0]), as_bits(sums[1])}};
+    await(both);
+    sums[0] = as_float(both.word[0]), sums[1] = as_float(both.word[1]);
+  }
 
   static SG_DEVICE Words<4> read_x(u32 token, u32 own, u32 first) {
     using X = typename C::Smem::X;
