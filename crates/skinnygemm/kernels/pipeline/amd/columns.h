@@ -1,6 +1,6 @@
 // Columns of a row, and scales of x, on their way from memory to registers.
 //
-// Any instruction that reads such a register waits for its load. So they stay as they were loaded until they are needed.
+// Any instruction that reads such a register waits for its load. So they stay as loaded until they are needed.
 #pragma once
 
 #include "format/amd/dequantizer.h"
@@ -47,7 +47,9 @@ struct LoadedColumns {
   // Those from `column` on, of a row that has `k`.
   template <bool kStreams>
   static SG_DEVICE LoadedColumns of_row(const u8* row, i64 stride, u32 column, u32 k) {
-    return load<kStreams>(row + (kIsStrided ? offset_of(column, stride) : u64(column) * kSize), stride, false, k - column);
+    // Each row compares for itself. Masks that two rows share would hold two scalar registers for every column.
+    const int left = kIsStrided ? not_hoisted(k - column) : k - column;
+    return load<kStreams>(row + (kIsStrided ? offset_of(column, stride) : u64(column) * kSize), stride, false, left);
   }
 
   // Waits for the loads here. The compiler might otherwise move what follows up to them. Narrow strided columns that
