@@ -54,7 +54,10 @@ has_nvidia_driver() {
     nvidia-smi >/dev/null 2>&1
 }
 
-# Python compiles the modules that it imports, which are few of those that these packages bring.
+# Python compiles the modules that it imports, which are few of those that these packages bring. It must keep the
+# bytecode, which many containers forbid, or every process that a test starts would compile transformers again.
+unset PYTHONDONTWRITEBYTECODE
+
 pip_install() {
     PIP_ROOT_USER_ACTION=ignore "$venv/bin/python" -m pip install --quiet --disable-pip-version-check --no-compile "$@"
 }
