@@ -53,7 +53,7 @@ fn registers(tile: &Tile) -> u32 {
         (it.problem.fused || it.problem.scaled, 8),
         (it.gpu.capability() >= 100, 16),
         // These imitate the FP8 form of `mma.sync`.
-        (it.multiplies_fp8() && (100..120).contains(&it.gpu.capability()), 16),
+        (it.multiplies_fp8() && (100..120).contains(&it.gpu.capability()), 32),
         (!it.x_has_vectors(), tile.tokens.div_ceil(tile.warps * 4) * 16),
         (!(weight_has_vectors(&it.problem) && it.x_has_vectors()), 48),
     ];
