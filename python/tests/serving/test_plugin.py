@@ -17,6 +17,7 @@ from vllm.model_executor.layers.quantization.utils.quant_utils import get_and_ma
 from vllm.model_executor.model_loader.utils import initialize_model
 from vllm.model_executor.models import deepseek_v2
 from vllm.utils.torch_utils import set_default_torch_dtype
+from vllm.v1.attention.backends.cpu_attn import CPUAttentionBackend
 
 import skinnygemm as sg
 from skinnygemm._vllm import register
@@ -87,7 +88,9 @@ def test_scales_of_the_cache_reach_vllms_attention(tmp_path):
 
 
 @pytest.mark.parametrize("name", ["compressed-fp8", "compressed-int4"])
-def test_the_checkpoint_chooses_the_type_of_the_cache(tmp_path, name):
+def test_the_checkpoint_chooses_the_type_of_the_cache(tmp_path, monkeypatch, name):
+    # vLLM's attention for CPUs refuses a cache of FP8 without AVX-512. It does not run here.
+    monkeypatch.setattr(CPUAttentionBackend, "supports_kv_cache_dtype", lambda dtype: True)
     scheme = {"num_bits": 8, "type": "float", "strategy": "tensor", "symmetric": True, "dynamic": False}
     edit_settings(written(tmp_path, name), kv_cache_scheme=scheme)
     model = load(tmp_path, make=initialize_model, dtype="bfloat16", hf_overrides=CODES["Mistral"])
